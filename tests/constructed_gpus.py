@@ -9,8 +9,8 @@ from unittest import mock
 
 import pynvml
 from faultbook.children import Reading
+from faultbook.classes.gpu import checks as gpu_probe
 from faultbook.options import resolve
-from faultbook.probes import gpu as gpu_probe
 from faultbook.workers import gpu as gpu_worker
 
 GIB = 1 << 30

@@ -1,5 +1,6 @@
 import pytest
-from faultbook import FaultbookError, estimates
+from faultbook import FaultbookError
+from faultbook.classes.shm import estimates
 from faultbook.units import GIB, MIB
 from hypothesis import given
 from hypothesis import strategies as st

@@ -3,8 +3,8 @@
 import faultbook
 import msgspec
 import pytest
+from faultbook.classes import all_classes
 from faultbook.files import bundled
-from faultbook.records.checks import CLASSES
 
 DATA = bundled("data")
 EXAMPLES = msgspec.toml.decode((DATA / "examples.toml").read_bytes())["example"]
@@ -24,6 +24,6 @@ def test_every_log_is_listed_with_its_origin():
 
 
 def test_every_class_and_founding_incident_has_an_example():
-    assert {example["class"] for example in EXAMPLES} == {*CLASSES, "none"}
+    assert {example["class"] for example in EXAMPLES} == {*all_classes(), "none"}
     founding = [example["cause"] for example in EXAMPLES if example["founding"]]
     assert founding == ["shm.exhausted", "fd.duplicate", "fd.duplicate", "collective.absent_rank", "storage.io_error"]

@@ -7,11 +7,11 @@ from faultbook.errors import FaultbookError
 from faultbook.version import __version__
 
 if TYPE_CHECKING:
+    from faultbook.classes.fds.spawn_arguments import check_spawn
     from faultbook.cluster.session import preflight
     from faultbook.diagnosis.pipeline import triage
     from faultbook.drills.runner import drill
     from faultbook.probes import probe
-    from faultbook.probes.spawn_arguments import check_spawn
     from faultbook.records.stored import load
     from faultbook.reports.account import postmortem
     from faultbook.reports.used_notebook import redact
@@ -31,7 +31,7 @@ __all__ = [
 
 # Imported on first use, so that each command pays only for itself.
 _HOMES = {
-    "check_spawn": "probes.spawn_arguments",
+    "check_spawn": "classes.fds.spawn_arguments",
     "drill": "drills.runner",
     "load": "records.stored",
     "postmortem": "reports.account",

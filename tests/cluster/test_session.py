@@ -10,11 +10,12 @@ import time
 import faultbook
 import pytest
 from faultbook.children import Place
+from faultbook.classes import all_classes
 from faultbook.cluster.launches import detect
 from faultbook.cluster.merging import open_saved
 from faultbook.cluster.nodes import read_folder
 from faultbook.cluster.remote import command_for, report_in
-from faultbook.records.checks import CLASSES, Check, Checks
+from faultbook.records.checks import Check, Checks
 from support import FAULTBOOK, checks_of, cli, confined, with_shm
 
 HOST = socket.gethostname()
@@ -24,7 +25,7 @@ def test_through_a_launcher_every_class_is_measured_there(tmp_path, monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     launcher = shlex.join(with_shm("64m"))
     result = faultbook.preflight(launcher=launcher, path=tmp_path, max_bytes="1K", out=tmp_path / "out", require="gpu")
-    assert all(result.of_class(name) for name in CLASSES)
+    assert all(result.of_class(name) for name in all_classes())
     assert [reason.split(":")[0] for reason in result.objections(["fds", "collectives", "storage"])] == [
         f"shm.capacity failed on {HOST}"
     ]

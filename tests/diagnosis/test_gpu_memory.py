@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 from faultbook.causes.catalogue import load_catalogue
-from faultbook.diagnosis.gpu_memory import annotate, figures
+from faultbook.classes.memory.gpu_oom import annotate, figures
 from faultbook.records.diagnosis import Evidence
 from hypothesis import given
 from hypothesis import strategies as st

@@ -3,19 +3,19 @@ import sys
 
 import pytest
 from faultbook.causes.catalogue import load_catalogue
+from faultbook.classes import all_classes
 from faultbook.drills.registry import plans, summaries
 from faultbook.drills.staging import settings_of
-from faultbook.records.checks import CLASSES
 from support import ROOT
 
 
 def test_every_class_has_a_drill_and_every_drill_a_class():
-    assert all(summaries(name) for name in CLASSES)
-    assert sum(len(summaries(name)) for name in CLASSES) == len(summaries())
+    assert all(summaries(name) for name in all_classes())
+    assert sum(len(summaries(name)) for name in all_classes()) == len(summaries())
 
 
 def test_every_job_belongs_to_a_drill():
-    jobs = {path.stem.replace("_", "-") for path in (ROOT / "lib/faultbook/drills/jobs").glob("*.py")}
+    jobs = {path.stem.replace("_", "-") for path in (ROOT / "lib/faultbook/classes").glob("*/drills/*.py")}
     assert jobs == set(plans())
 
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 from faultbook.children import Reading
-from faultbook.probes import collectives
+from faultbook.classes.collectives import checks as collectives
 from support import assert_refused, checks_of, cli, confined
 
 OPS = {"all_reduce", "all_gather", "reduce_scatter", "broadcast"}

@@ -5,7 +5,7 @@ import sys
 import faultbook
 import pytest
 from faultbook.children import Reading
-from faultbook.probes import fds
+from faultbook.classes.fds import checks as fds
 from leftovers import interrupted, processes_using
 from support import assert_refused, checks_of, cli, confined, unavailable
 

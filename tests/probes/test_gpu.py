@@ -18,7 +18,7 @@ from constructed_gpus import (
     installed,
 )
 from faultbook.children import Reading
-from faultbook.probes import gpu
+from faultbook.classes.gpu import checks as gpu
 from faultbook.records.checks import Checks
 from faultbook.workers import gpu as worker
 from faultbook.workers import xids

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from constructed_gpus import card, installed
 from faultbook.children import Reading
-from faultbook.probes import memory
+from faultbook.classes.memory import checks as memory
 from faultbook.workers import cgroups
 from faultbook.workers import memory as worker
 from hypothesis import given

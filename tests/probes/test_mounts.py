@@ -1,5 +1,5 @@
 import pytest
-from faultbook.probes.mounts import kind_of
+from faultbook.classes.storage.mounts import kind_of
 from faultbook.workers.storage import mount_of
 
 MOUNTINFO = r"""

@@ -8,7 +8,7 @@ import sys
 
 import faultbook
 import pytest
-from faultbook.probes import network
+from faultbook.classes.network import checks as network
 from support import FAULTBOOK, assert_refused, checks_of, cli, confined
 
 # eth0 leads to `far`, which has no address. Frames for 10.9.0.2 go to nobody, so they are dropped without a word.

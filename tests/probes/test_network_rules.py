@@ -1,7 +1,9 @@
 """NCCL's rules for interfaces, RDMA ports and variables, on constructed readings."""
 
 import pytest
-from faultbook.probes import nccl_variables, network_interfaces, network_rdma
+from faultbook.classes.network import interfaces as network_interfaces
+from faultbook.classes.network import nccl_variables
+from faultbook.classes.network import rdma as network_rdma
 from faultbook.workers.network import rdma_ports
 
 

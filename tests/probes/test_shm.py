@@ -6,8 +6,8 @@ import sys
 import faultbook
 import pytest
 from faultbook.children import Reading
+from faultbook.classes.shm import checks as shm
 from faultbook.options import resolve
-from faultbook.probes import shm
 from faultbook.units import GIB, MIB
 from support import assert_refused, checks_of, cli, confined, with_shm
 

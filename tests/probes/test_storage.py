@@ -5,8 +5,8 @@ import sys
 import faultbook
 import pytest
 from faultbook.children import Reading
+from faultbook.classes.storage import checks as storage
 from faultbook.options import resolve
-from faultbook.probes import storage
 from fuse_model import mounted
 from leftovers import interrupted, processes_using
 from support import assert_refused, checks_of, cli, confined

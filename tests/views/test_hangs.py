@@ -1,9 +1,9 @@
 import faultbook
 import pytest
+from faultbook.classes.collectives import plots as collectives
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.views import figures, hangs, html, text, timeline
 from faultbook.views.blocks import Picture
-from faultbook.views.classes import collectives
 from nccl_dumps import Job
 
 

@@ -1,5 +1,5 @@
 import pytest
-from faultbook.probes.collectives import bandwidth
+from faultbook.classes.collectives.checks import bandwidth
 from faultbook.records.hangs import Hang
 from faultbook.views import figures, sweep
 from faultbook.views.blocks import Picture

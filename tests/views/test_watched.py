@@ -1,5 +1,5 @@
 import pytest
-from faultbook.records.checks import CLASSES
+from faultbook.classes import all_classes
 from faultbook.records.live import Frame, Process, Sample, StackGroup, Stacks, Stall, Watched
 from faultbook.units import GIB, MIB
 from faultbook.views import figures, text, watched
@@ -61,5 +61,5 @@ def test_collectives_show_the_stall_s_stacks():
 
 def test_what_was_not_measured_is_not_drawn():
     bare = Watched(command=["true"], host="node7", samples=[Sample(at_s=0)])
-    assert not any(watched.pictures(bare, name) for name in [*CLASSES, None])
+    assert not any(watched.pictures(bare, name) for name in [*all_classes(), None])
     assert repr(bare).startswith("NO END RECORDED")

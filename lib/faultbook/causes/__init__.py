@@ -1,1 +1,1 @@
-"""The catalogue: one TOML file for each class of failure. `catalogue.py` defines the format and loads it."""
+"""The catalogue's format and loader, and the causes that belong to no class."""

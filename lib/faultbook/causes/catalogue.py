@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from faultbook import classes
 from faultbook.errors import FaultbookError
 from faultbook.records.base import Fix
 from faultbook.records.diagnosis import Confidence, Finding, Role
@@ -93,7 +94,8 @@ def check(catalogue: Catalogue, known_causes: set[str]) -> None:
 @cache
 def _built_in() -> Catalogue:
     """Tests run `check` on these files: compiling every pattern here would slow each start."""
-    paths = sorted(Path(__file__).parent.glob("*.toml"))
+    paths = [*Path(__file__).parent.glob("*.toml"), *classes.FOLDER.glob("*/causes/*.toml")]
+    paths.sort(key=lambda path: path.name)  # a tie on one line goes to the earlier signature
     parts = [msgspec.toml.decode(path.read_bytes(), type=Catalogue) for path in paths]
     return Catalogue([c for part in parts for c in part.cause], [s for part in parts for s in part.signature])
 

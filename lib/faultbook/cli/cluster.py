@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from faultbook.classes import class_names
 from faultbook.cli.flags import AsJson, Require
 from faultbook.cli.output import progress, show
 from faultbook.cluster.session import OPTIONS, preflight
-from faultbook.probes import class_names
 from faultbook.records.checks import Checks
 
 _HELP = {option.name: option.help for option in OPTIONS}

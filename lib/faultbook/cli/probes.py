@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from faultbook import probes
+from faultbook.classes import all_classes, class_names
 from faultbook.cli.flags import AsJson, Require
 from faultbook.cli.output import progress, show
 from faultbook.options import Option
-from faultbook.records.checks import CLASSES, Checks
+from faultbook.records.checks import Checks
 
 _METAVARS = {"count": "N", "size": "SIZE", "seconds": "SECONDS", "text": "TEXT", "path": "PATH"}
 
@@ -30,7 +31,7 @@ def checks_command(options: Sequence[Option], measure: Callable[..., Checks]) ->
     """A command with a flag for each option. It prints the checks, and its status is the gate's."""
 
     def command(require: str, as_json: bool, **given: Any) -> int:
-        required = probes.class_names(require)
+        required = class_names(require)
         result = measure(progress=progress, **given)
         show(result, as_json)
         objections = result.objections(required)
@@ -50,8 +51,8 @@ def checks_command(options: Sequence[Option], measure: Callable[..., Checks]) ->
 
 def _group() -> typer.Typer:
     group = typer.Typer(help="Measure this machine for one class of failure.")
-    for name in CLASSES:
-        module = probes.module_of(name)
+    for name, each in all_classes().items():
+        module = each.probe()
         run = checks_command(module.OPTIONS, lambda name=name, **given: probes.probe(name, **given))
         group.command(name, help=module.__doc__)(run)
     return group

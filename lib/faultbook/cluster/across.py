@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from statistics import median_low
 from typing import Any
 
+from faultbook.classes.collectives import checks as collectives
+from faultbook.classes.storage import fixes as storage_fixes
 from faultbook.cluster import links
 from faultbook.cluster.hostlists import hosts_text
 from faultbook.cluster.nodes import Link, Node
-from faultbook.probes import collectives, storage_fixes
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Status
 from faultbook.units import duration_text, ranks_text, rate_text

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from statistics import median_high
 from typing import Any
 
+from faultbook.classes.gpu.cards import flops_text
 from faultbook.cluster.across import ALL
 from faultbook.cluster.hostlists import hosts_text
 from faultbook.cluster.nodes import NODE
-from faultbook.probes.gpu_cards import flops_text
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Status
 from faultbook.units import rate_text, size_text

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from faultbook.children import Progress
+from faultbook.classes import all_classes, class_named
+from faultbook.classes.shm.checks import ASSUMED_RANKS
 from faultbook.cluster.launches import Launch
 from faultbook.cluster.nodes import Node
 from faultbook.errors import FaultbookError
 from faultbook.options import Values
 from faultbook.probes import probe
-from faultbook.probes.shm import ASSUMED_RANKS
-from faultbook.records.checks import CLASSES, Check
+from faultbook.records.checks import Check
 from faultbook.version import __version__
 
 # These need a master or a model, which preflight is not given.
@@ -39,18 +40,18 @@ def new_node(launch: Launch, values: Values) -> Node:
 
 
 def _probes(launch: Launch, values: Values) -> dict[str, dict[str, Any]]:
-    """The quick ones first, so that a node which dies leaves the most behind."""
+    """The options of each probe to run, in order."""
     together = launch.by == "torchrun"
-    probes: dict[str, dict[str, Any]] = {
+    given: dict[str, dict[str, Any]] = {
         # Preflight is often launched with fewer ranks than the job, so never assume fewer than the probe does.
         "shm": {"ranks": launch.local_size if launch.local_size > ASSUMED_RANKS else None},
-        "memory": {},
         "storage": {"path": values["path"]},
-        "network": {},
         "gpu": {"ranks": launch.local_size if together else None},
         "fds": {"children": 1},
         "collectives": {"max_bytes": values["max_bytes"]},
     }
+    ordered = sorted(all_classes().values(), key=lambda each: each.preflight_order)
+    probes = {each.name: given.get(each.name, {}) for each in ordered}
     if together:  # the sweep then runs over the job's own ranks
         del probes["collectives"]
     return probes
@@ -72,7 +73,9 @@ def measure(node: Node, launch: Launch, values: Values, changed: Callable[[], No
             if not launch.by:
                 raise
             # To leave now would make the launcher end every other node before the report.
-            node.checks += [Check(id=f"{CLASSES[name]}probe", host=node.host, status="fail", summary=str(error))]
+            node.checks += [
+                Check(id=f"{class_named(name).check_prefix}probe", host=node.host, status="fail", summary=str(error))
+            ]
             continue
         checks = [check for check in result.checks if check.id not in _NEVER_ASKED]
         for check in checks:

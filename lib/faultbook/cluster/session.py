@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from faultbook.children import Place, Progress
+from faultbook.classes import class_names
+from faultbook.classes.collectives.checks import MAX_BYTES
 from faultbook.cluster import local, merging, roll
 from faultbook.cluster.hostlists import expand
 from faultbook.cluster.launches import Launch, detect
@@ -18,8 +20,6 @@ from faultbook.cluster.remote import through_launcher
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
 from faultbook.options import Option, Values, resolve
-from faultbook.probes import class_names
-from faultbook.probes.collectives import MAX_BYTES
 from faultbook.records.checks import Checks
 
 TIMEOUT_S = 60

@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec import structs
 
-from faultbook import estimates
 from faultbook.causes.catalogue import load_catalogue
+from faultbook.classes.shm import estimates
 from faultbook.errors import FaultbookError
 from faultbook.inputs.watch_record import JOURNAL
 from faultbook.records.diagnosis import Confidence, Evidence, Finding

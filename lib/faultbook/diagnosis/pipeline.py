@@ -49,7 +49,7 @@ def triage(*paths: PathLike, text: Text | None = None, progress: Callable[[str],
         diagnosis.findings, diagnosis.watched = weigh_all(findings, intake.records, stated)
     for finding in diagnosis.findings:
         if finding.cause == "memory.gpu_oom":
-            from faultbook.diagnosis.gpu_memory import annotate
+            from faultbook.classes.memory.gpu_oom import annotate
 
             annotate(finding)
     if intake.reader.clues.overflowed and diagnosis.findings:

@@ -2,20 +2,18 @@
 
 import difflib
 from functools import cache
-from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from faultbook.classes import all_classes, class_named
 from faultbook.errors import FaultbookError
 from faultbook.records.drills import DrillSummary
-
-_HERE = Path(__file__).parent
 
 
 class Change(Struct, forbid_unknown_fields=True):
     text: str
-    edits: list[tuple[str, str]]  # old and new text of the job
+    edits: list[tuple[str, str]]  # old and new text of the job, where the old occurs once
     why: str = ""  # why it works, or why it does not
 
     def applied(self, job: str) -> str:
@@ -27,21 +25,24 @@ class Change(Struct, forbid_unknown_fields=True):
 
 class Plan(Struct, kw_only=True, forbid_unknown_fields=True):
     name: str
-    class_: str = msgspec.field(name="class")
     cause: str
     description: str
     ranks: list[int] = []  # at fault
     attempts: list[Change] = []
     fix: Change
+    class_: str = ""  # set from the folder that holds it
 
     def job(self) -> str:
-        return (_HERE / "jobs" / f"{self.name.replace('-', '_')}.py").read_text("utf-8")
+        return (class_named(self.class_).folder / "drills" / f"{self.name.replace('-', '_')}.py").read_text("utf-8")
 
 
 @cache
 def plans() -> dict[str, Plan]:
-    listed = msgspec.toml.decode((_HERE / "drills.toml").read_bytes(), type=dict[str, list[Plan]])
-    return {plan.name: plan for plan in listed["drill"]}
+    found: dict[str, Plan] = {}
+    for each in all_classes().values():
+        listed = msgspec.toml.decode((each.folder / "drills" / "drills.toml").read_bytes(), type=dict[str, list[Plan]])
+        found |= {plan.name: msgspec.structs.replace(plan, class_=each.name) for plan in listed["drill"]}
+    return found
 
 
 def plan_of(name: str) -> Plan:

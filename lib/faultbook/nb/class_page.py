@@ -10,6 +10,7 @@ from faultbook import probes
 from faultbook.case import Case
 from faultbook.causes.catalogue import load_catalogue
 from faultbook.children import Progress
+from faultbook.classes import class_named
 from faultbook.cluster.merging import open_saved
 from faultbook.drills import registry
 from faultbook.drills.runner import drill
@@ -20,7 +21,7 @@ from faultbook.nb import incident, parameters, sliders
 from faultbook.nb.activity import Activity, row, show_controls
 from faultbook.nb.measuring import MeasuringPage
 from faultbook.options import Option, Values, resolve
-from faultbook.records.checks import NOTEBOOKS, Checks
+from faultbook.records.checks import Checks
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.views import class_pages, drills, pages
 from faultbook.views.blocks import Banner, Block
@@ -44,7 +45,7 @@ class Investigation(MeasuringPage):
         **options: Any,
     ) -> None:
         super().__init__(Case(), results)
-        self._name, self._module = name, probes.module_of(name)
+        self._name, self._module = name, class_named(name).probe()
         self._python, self._launcher = python, launcher
         self._incident = incident.opened(self._case, logs, name)
         facts = {} if self._incident.example else self.diagnosis.facts
@@ -166,7 +167,8 @@ class Investigation(MeasuringPage):
 
     def fixes(self) -> None:
         """The fixes for the incident's cause, those that do not work, and the class's other causes."""
-        kinds = [c.finding("possible", "") for c in load_catalogue().cause if c.notebook == NOTEBOOKS[self._name]]
+        notebook = class_named(self._name).notebook
+        kinds = [c.finding("possible", "") for c in load_catalogue().cause if c.notebook == notebook]
         self._show("fixes", lambda: class_pages.fixes(self._name, self.diagnosis, self._checks, kinds))
 
     def summary(self) -> None:

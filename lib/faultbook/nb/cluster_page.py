@@ -13,14 +13,14 @@ from faultbook.nb import parameters
 from faultbook.nb.activity import Activity, row, show_controls, text_box
 from faultbook.nb.measuring import MeasuringPage
 from faultbook.records.checks import Checks
-from faultbook.views import checks as checks_view
+from faultbook.views import results as results_view
 from faultbook.views.blocks import Block, Details, Text
 
 
 def _example() -> Block:
     """One machine has no links and no outliers to show."""
     example = open_saved(bundled("data") / "results/preflight_four_nodes.json")
-    return Details("An example with four nodes, one of them on a slow link", checks_view.blocks(example))
+    return Details("An example with four nodes, one of them on a slow link", results_view.blocks(example))
 
 
 class Preflight(MeasuringPage):
@@ -57,7 +57,7 @@ class Preflight(MeasuringPage):
         def view() -> list[Block]:
             if not self._checks:
                 return []
-            page = [*self._unsaved_note(), *checks_view.blocks(self._checks)]
+            page = [*self._unsaved_note(), *results_view.blocks(self._checks)]
             if self._saved:
                 return [Text(f"Saved in {self._saved}.", muted=True), *page]
             return page if self._launcher else [*page, _example()]
@@ -78,7 +78,7 @@ class Preflight(MeasuringPage):
 
         def view() -> list[Block]:
             if before and self._checks:
-                return checks_view.blocks(baselines.compare(self._checks, before))
+                return results_view.blocks(baselines.compare(self._checks, before))
             return [Text("There is nothing to compare: name a baseline, and run the cell above.", muted=True)]
 
         self._show("compare", view)

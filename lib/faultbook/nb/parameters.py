@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from faultbook.classes import class_names
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
 from faultbook.options import Option, Values, resolve
-from faultbook.probes import class_names
 
 Paths = PathLike | Sequence[PathLike] | None
 

@@ -5,29 +5,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from faultbook.classes import class_named
 from faultbook.records.base import Fix, Result
 
 Status = Literal["pass", "warn", "fail", "not_measured"]
-
-# Each class of probe, and how the ids of its checks begin.
-CLASSES = {
-    "shm": "shm.",
-    "fds": "fd.",
-    "collectives": "collective.",
-    "storage": "storage.",
-    "memory": "memory.",
-    "network": "network.",
-    "gpu": "gpu.",
-}
-NOTEBOOKS = {
-    "shm": "01_shared_memory.ipynb",
-    "fds": "02_spawn_and_descriptors.ipynb",
-    "collectives": "03_collective_timeouts.ipynb",
-    "storage": "04_storage.ipynb",
-    "memory": "05_memory.ipynb",
-    "network": "06_rendezvous_and_network.ipynb",
-    "gpu": "07_gpu_health.ipynb",
-}
+WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "not_measured", "pass")
 
 
 class Check(Struct, kw_only=True):
@@ -43,7 +25,7 @@ class Check(Struct, kw_only=True):
 
 class Checks(Result, kw_only=True, tag="checks"):
     checks: list[Check]
-    probe: str = ""  # a key of CLASSES, "preflight" or "spawn"
+    probe: str = ""  # the name of a class, "preflight" or "spawn"
     options: dict[str, Any] = {}
 
     @property
@@ -51,7 +33,7 @@ class Checks(Result, kw_only=True, tag="checks"):
         return list(dict.fromkeys(check.host for check in self.checks))
 
     def of_class(self, name: str) -> list[Check]:
-        return [check for check in self.checks if check.id.startswith(CLASSES[name])]
+        return [check for check in self.checks if check.id.startswith(class_named(name).check_prefix)]
 
     def objections(self, require: Iterable[str] = ()) -> list[str]:
         """Why a gate stays shut: the failed checks, and the required classes that were not measured."""

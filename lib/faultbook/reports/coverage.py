@@ -2,18 +2,11 @@
 
 from collections.abc import Sequence
 
-from faultbook.records.checks import CLASSES, NOTEBOOKS, Check, Checks
+from faultbook.classes import all_classes, class_named
+from faultbook.records.checks import Check, Checks
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import rate_text, size_text
 
-# A check, the key of its limit, and what to call that.
-_LIMITS = {
-    "shm.capacity": ("total_bytes", "Shared memory"),
-    "fd.spawn": ("limit", "Open files"),
-    "storage.space": ("free_bytes", "Free disk space"),
-    "memory.limit": ("limit_bytes", "Memory limit"),
-    "memory.host": ("total_bytes", "Host memory"),
-}
 _MOST_HOSTS = 4
 
 
@@ -23,7 +16,7 @@ def _on(checks: Sequence[Check]) -> str:
 
 
 def _by_class(probes: Sequence[Checks]) -> dict[str, list[Check]]:
-    return {name: [check for result in probes for check in result.of_class(name)] for name in CLASSES}
+    return {name: [check for result in probes for check in result.of_class(name)] for name in all_classes()}
 
 
 def ruled_out(diagnosis: Diagnosis | None, probes: Sequence[Checks]) -> list[str]:
@@ -35,7 +28,7 @@ def ruled_out(diagnosis: Diagnosis | None, probes: Sequence[Checks]) -> list[str
             lines.append(f"Bandwidth, unless a link ran below {rate_text(hang.explaining_bytes_per_s)}.")
     for name, checks in _by_class(probes).items():
         deciding = [check for check in checks if not (check.optional and check.status == "not_measured")]
-        blamed = any(finding.notebook == NOTEBOOKS[name] for finding in findings)
+        blamed = any(finding.notebook == class_named(name).notebook for finding in findings)
         elsewhere = job_hosts and not job_hosts & {check.host for check in checks}
         if deciding and all(check.status == "pass" for check in deciding) and not blamed and not elsewhere:
             proviso = "" if job_hosts else ", if the job ran there"
@@ -67,7 +60,7 @@ def limits(probes: Sequence[Checks]) -> dict[str, str]:
     """The tightest of each limit, as first measured."""
     found: dict[str, str] = {}
     for result in probes:
-        for check_id, (key, label) in _LIMITS.items():
+        for check_id, key, label in (limit for each in all_classes().values() for limit in each.limits):
             checks = [c for c in result.checks if c.id == check_id and isinstance(c.measured.get(key), int)]
             if checks and label not in found:
                 value, host = min((check.measured[key], check.host) for check in checks)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from faultbook.classes import all_classes
 from faultbook.records.account import Postmortem
-from faultbook.records.checks import NOTEBOOKS, Check, Checks
+from faultbook.records.checks import WORST_FIRST, Check, Checks
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import listed, moment
 from faultbook.views import checks as checks_view
-from faultbook.views import class_pages, drills, pages, stack_groups, timeline, watched
+from faultbook.views import class_pages, cluster, drills, pages, stack_groups, timeline, watched
 from faultbook.views import diagnosis as diagnosis_view
 from faultbook.views.blocks import Badge, Block, Code, Details, Heading, Items, Table, Text
 
@@ -45,8 +46,8 @@ def _notes(text: str) -> list[Block]:
 
 def _evidence(diagnosis: Diagnosis) -> list[Block]:
     page = diagnosis_view.evidence(structs.replace(diagnosis, watched=None))
-    for name, notebook in NOTEBOOKS.items():
-        if any(finding.notebook == notebook for finding in diagnosis.findings):
+    for name, each in all_classes().items():
+        if any(finding.notebook == each.notebook for finding in diagnosis.findings):
             page += class_pages.log_pictures(name, diagnosis)
     return page
 
@@ -59,7 +60,7 @@ def _before_and_after(before: Checks, after: Checks) -> list[Block]:
     """For each check, its worst result in either run."""
 
     def worst(result: Checks) -> dict[str, Check]:
-        ordered = sorted(result.checks, key=lambda check: list(checks_view.TONES).index(check.status), reverse=True)
+        ordered = sorted(result.checks, key=lambda check: WORST_FIRST.index(check.status), reverse=True)
         return {check.id: check for check in ordered}
 
     old, new = worst(before), worst(after)
@@ -92,7 +93,10 @@ def _measured(report: Postmortem) -> list[Block]:
     page: list[Block] = []
     for result in report.probes:
         page.append(Heading(f"{result.probe} on {listed(result.hosts)}, {moment(result.created)}"))
-        page += checks_view.blocks(result, report.diagnosis, fold_fixes=report.diagnosis is not None)
+        if result.probe == "preflight":
+            page += cluster.blocks(result)
+        else:
+            page += checks_view.blocks(result, report.diagnosis, fold_fixes=report.diagnosis is not None)
     note = Text("Each probe describes a machine at the time shown, not the job when it failed.", muted=True)
     return [note, *page] if page else []
 

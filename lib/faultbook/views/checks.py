@@ -1,15 +1,14 @@
 """A probe's checks: the verdict, the table, the pictures and the fixes."""
 
-import importlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from faultbook.classes import all_classes, class_named
 from faultbook.records.base import Fix
-from faultbook.records.checks import CLASSES, Check, Checks, Status
+from faultbook.records.checks import WORST_FIRST, Check, Checks, Status
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.views.blocks import Badge, Banner, Block, Details, Heading, Items, Table, Text, Tone
 
-# Worst first.
 TONES: dict[Status, Tone] = {"fail": "bad", "warn": "warn", "not_measured": "neutral", "pass": "good"}
 
 
@@ -25,10 +24,10 @@ def banner(checks: Sequence[Check]) -> Banner:
     deciding = [check for check in checks if not (check.optional and check.status == "not_measured")] or checks
     if not deciding:
         return Banner("neutral", "not measured", "No check ran")
-    worst = min(deciding, key=lambda check: list(TONES).index(check.status))
+    worst = min(deciding, key=lambda check: WORST_FIRST.index(check.status))
     counts = Counter(check.status for check in checks)
     words = {"fail": "failed", "warn": "with a warning", "not_measured": "not measured", "pass": "passed"}
-    tally = ", ".join(f"{counts[status]:,} {words[status]}" for status in TONES if counts[status])
+    tally = ", ".join(f"{counts[status]:,} {words[status]}" for status in WORST_FIRST if counts[status])
     hosts = {check.host for check in checks}
     where = worst.host if len(hosts) == 1 else f"{len(hosts):,} hosts"
     return Banner(TONES[worst.status], badge(worst.status).text, f"Checks on {where}: {tally}", worst.summary)
@@ -40,23 +39,21 @@ def table(checks: Sequence[Check], said: str = "") -> Table:
 
 
 def pictures(result: Checks, diagnosis: Diagnosis | None = None) -> list[Block]:
-    if result.probe not in CLASSES:
+    if result.probe not in all_classes():
         return []
-    return list(importlib.import_module(f"faultbook.views.classes.{result.probe}").from_probe(result.checks, diagnosis))
+    return class_named(result.probe).plots().from_probe(result.checks, diagnosis)
 
 
 def fixes(checks: Sequence[Check], folded: bool) -> list[Block]:
-    needed = [fix for status in TONES if status != "pass" for c in checks if c.status == status for fix in c.fixes]
+    needed = [
+        fix for status in WORST_FIRST if status != "pass" for c in checks if c.status == status for fix in c.fixes
+    ]
     if not needed:
         return []
     return [Details("Fixes for these checks", [fix_list(needed)])] if folded else [Heading("Fix"), fix_list(needed)]
 
 
 def blocks(result: Checks, diagnosis: Diagnosis | None = None, fold_fixes: bool = False) -> list[Block]:
-    if result.probe == "preflight":
-        from faultbook.views import cluster
-
-        return cluster.blocks(result)
     top = banner(result.checks)
     rows: list[Block] = [table(result.checks, top.text)]
     if all(check.summary == top.text for check in result.checks):

@@ -1,11 +1,11 @@
 """The outputs of a class's notebook."""
 
-import importlib
 from collections.abc import Sequence
 
 from msgspec import structs
 
-from faultbook.records.checks import NOTEBOOKS, Check, Checks
+from faultbook.classes import class_named
+from faultbook.records.checks import WORST_FIRST, Check, Checks
 from faultbook.records.diagnosis import Diagnosis, Finding
 from faultbook.units import listed, moment
 from faultbook.views import checks as checks_view
@@ -15,17 +15,16 @@ from faultbook.views.blocks import Block, Details, Heading, Text
 
 
 def _own(name: str, diagnosis: Diagnosis) -> list[Finding]:
-    return [finding for finding in diagnosis.findings if finding.notebook == NOTEBOOKS[name]]
+    return [finding for finding in diagnosis.findings if finding.notebook == class_named(name).notebook]
 
 
 def log_pictures(name: str, diagnosis: Diagnosis) -> list[Block]:
-    draw = getattr(importlib.import_module(f"faultbook.views.classes.{name}"), "from_log", None)
-    return list(draw(diagnosis)) if draw else []
+    return class_named(name).plots().from_log(diagnosis)
 
 
 def verdict(name: str, diagnosis: Diagnosis) -> list[Block]:
-    page = pages.verdict(diagnosis, NOTEBOOKS[name])
-    if diagnosis.findings and diagnosis.findings[0].notebook != NOTEBOOKS[name]:
+    page = pages.verdict(diagnosis, class_named(name).notebook)
+    if diagnosis.findings and diagnosis.findings[0].notebook != class_named(name).notebook:
         page.insert(0, Text("This job's first cause does not belong to this notebook. The probe below still runs."))
     return page
 
@@ -53,14 +52,14 @@ def measured(result: Checks, diagnosis: Diagnosis, is_example: bool, saved: obje
     page: list[Block] = [_whose(result, None if is_example else diagnosis.hosts, saved)]
     if len(result.hosts) > 1:
         page.append(checks_view.banner(result.checks))
-        worst = min(result.checks, key=lambda check: list(checks_view.TONES).index(check.status)).host
+        worst = min(result.checks, key=lambda check: WORST_FIRST.index(check.status)).host
         page.append(Text(f"The worst of the {len(result.hosts):,} hosts:"))
         result = structs.replace(result, checks=[check for check in result.checks if check.host == worst])
     return page + checks_view.blocks(result, diagnosis)
 
 
 def beside_nccl_tests(result: Checks | None, diagnosis: Diagnosis, others: list[Check]) -> list[Block]:
-    from faultbook.views.classes import collectives
+    from faultbook.classes.collectives import plots as collectives
 
     if not others:
         return [Text("No nccl-tests output was named.", muted=True)]
@@ -77,7 +76,7 @@ def fixes(name: str, diagnosis: Diagnosis, result: Checks | None, kinds: Sequenc
     page += [Heading("The other causes of this class" if own else "The causes of this class")] if rest else []
     page += [Details(f"{k.title} (`{k.cause}`)", [Text(k.explanation), *diagnosis_view.advice(k)]) for k in rest]
     if name == "collectives":
-        from faultbook.views.classes import collectives
+        from faultbook.classes.collectives import plots as collectives
 
         page += collectives.settings(diagnosis, result.versions.get("torch") if result else None)
     return page

@@ -7,15 +7,14 @@ from faultbook.cluster.across import ALL
 from faultbook.cluster.hostlists import compress, hosts_text
 from faultbook.cluster.nodes import NODE
 from faultbook.records.base import Fix
-from faultbook.records.checks import Check, Checks, Status
+from faultbook.records.checks import WORST_FIRST, Check, Checks, Status
 from faultbook.units import counted, moment, natural
 from faultbook.views import checks as checks_view
 from faultbook.views import cluster_pictures, sweep
 from faultbook.views.blocks import Badge, Banner, Block, Details, Heading, Table, Text
-from faultbook.views.checks import TONES, badge
+from faultbook.views.checks import badge
 
 MOST_ROWS = 16  # nodes in a table; more become a picture
-_WORST_FIRST = list(TONES)
 
 
 def _at_fault(check: Check) -> list[str]:
@@ -28,7 +27,7 @@ def _grouped(checks: Sequence[Check], *statuses: Status) -> list[list[Check]]:
     for check in checks:
         if check.status in statuses:
             groups[check.status, check.id].append(check)
-    return sorted(groups.values(), key=lambda group: (_WORST_FIRST.index(group[0].status), len(group)))
+    return sorted(groups.values(), key=lambda group: (WORST_FIRST.index(group[0].status), len(group)))
 
 
 def _where(group: list[Check], hosts: list[str]) -> str:
@@ -74,7 +73,7 @@ def _grid(checks: Sequence[Check], hosts: list[str]) -> cluster_pictures.Grid:
     """Each node's worst status for each check. A check of all nodes is marked on those that it blames."""
     grid: cluster_pictures.Grid = {host: {} for host in hosts}
     present = [check.host for check in checks if check.id == NODE and check.measured.get("state") == "finished"]
-    for check in sorted(checks, key=lambda check: -_WORST_FIRST.index(check.status)):
+    for check in sorted(checks, key=lambda check: -WORST_FIRST.index(check.status)):
         if check.optional and check.status == "not_measured" and not check.id.startswith("gpu."):
             continue
         blamed = _at_fault(check)
@@ -131,7 +130,7 @@ def _not_measured(checks: Sequence[Check], hosts: list[str]) -> list[Block]:
 
 
 def _each_node(checks: Sequence[Check], grid: cluster_pictures.Grid) -> list[Block]:
-    shown = sorted(grid, key=lambda host: min(map(_WORST_FIRST.index, grid[host].values()), default=0))[:MOST_ROWS]
+    shown = sorted(grid, key=lambda host: min(map(WORST_FIRST.index, grid[host].values()), default=0))[:MOST_ROWS]
     tables = [(host, checks_view.table([check for check in checks if check.host == host])) for host in shown]
     folded: list[Block] = [Details(host, [table]) for host, table in tables if table.rows]
     which = "each node" if len(grid) <= MOST_ROWS else f"the {MOST_ROWS} worst nodes"
@@ -145,7 +144,7 @@ def blocks(result: Checks) -> list[Block]:
     parts: list[Block] = [_banner(result, hosts, problems)]
     if len(hosts) <= 1:
         measured = [check for check in checks if check.status != "not_measured"]
-        parts.append(checks_view.table(sorted(measured, key=lambda check: _WORST_FIRST.index(check.status))))
+        parts.append(checks_view.table(sorted(measured, key=lambda check: WORST_FIRST.index(check.status))))
         parts += [*_fixes(problems, hosts), *_not_measured(checks, hosts), *sweep.pictures(checks, None)]
     else:
         together = [check for check in checks if check.host == ALL or "hosts" in check.measured]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from faultbook.classes import all_classes
 from faultbook.cluster.hostlists import hosts_text
 from faultbook.records.checks import Check, Status
 from faultbook.units import rate_text
@@ -22,12 +23,12 @@ _MARKS: dict[Status, tuple[str, str, int]] = {
     "not_measured": (GREY, "_", 30),
     "pass": (GREEN, ".", 40),
 }
-_ORDER = ("cluster", "collective", "network", "gpu", "shm", "memory", "fd", "storage")
 
 
 def columns(grid: Grid) -> list[str]:
     names = dict.fromkeys(name for row in grid.values() for name in row)
-    return sorted(names, key=lambda name: (*_ORDER, name.split(".")[0]).index(name.split(".")[0]))
+    order = ("cluster", *(each.check_prefix.rstrip(".") for each in all_classes().values()))
+    return sorted(names, key=lambda name: (*order, name.split(".")[0]).index(name.split(".")[0]))
 
 
 def nodes_by_checks(grid: Grid) -> Picture:

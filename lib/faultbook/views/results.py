@@ -3,6 +3,7 @@
 import importlib
 
 from faultbook.records.base import Result
+from faultbook.records.checks import Checks
 from faultbook.views.blocks import Block
 
 # Each kind's module, which defines `blocks(result)`.
@@ -18,5 +19,7 @@ _VIEWS = {
 
 
 def blocks(result: Result) -> list[Block]:
-    view = importlib.import_module(f"faultbook.views.{_VIEWS[str(result.__struct_config__.tag)]}")
+    is_preflight = isinstance(result, Checks) and result.probe == "preflight"
+    name = "cluster" if is_preflight else _VIEWS[str(result.__struct_config__.tag)]
+    view = importlib.import_module(f"faultbook.views.{name}")
     return list(view.blocks(result))

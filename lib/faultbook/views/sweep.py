@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from faultbook.probes.collectives import BACKENDS
+from faultbook.classes.collectives.checks import BACKENDS
 from faultbook.records.checks import Check
 from faultbook.records.hangs import Hang
 from faultbook.units import counted, duration_text, rate_text, size_text

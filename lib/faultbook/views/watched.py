@@ -210,7 +210,7 @@ def _charts(watched: Watched, name: str | None) -> list[_Chart]:
 
 
 def pictures(watched: Watched, name: str | None = None) -> list[Block]:
-    """For one key of CLASSES, or for all. Nothing where nothing was measured."""
+    """For one class, or for all. Nothing where nothing was measured."""
     stacks = _stall(watched) if name in ("collectives", None) else []
     return [*(_picture(watched, chart) for chart in _charts(watched, name)), *stacks]
 

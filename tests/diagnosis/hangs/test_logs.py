@@ -2,7 +2,7 @@
 
 import faultbook
 import pytest
-from faultbook.views.classes import collectives
+from faultbook.classes.collectives import plots as collectives
 from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT

@@ -3,14 +3,16 @@
 import faultbook
 import pytest
 from faultbook.children import Reading
+from faultbook.classes import class_named
+from faultbook.classes.fds import checks as fds_probe
+from faultbook.classes.fds import plots as fds
+from faultbook.classes.shm import checks as shm_probe
+from faultbook.classes.shm import plots as shm
+from faultbook.classes.storage import plots as storage
 from faultbook.options import resolve
-from faultbook.probes import fds as fds_probe
-from faultbook.probes import module_of
-from faultbook.probes import shm as shm_probe
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.views import figures, html, text
 from faultbook.views.blocks import Details, Picture
-from faultbook.views.classes import fds, shm, storage
 from support import cli, with_shm
 
 
@@ -73,6 +75,6 @@ def test_storage_sets_the_checkpoint_beside_the_jobs_timeout(tmp_path):
 
 @pytest.mark.parametrize(("name", "view"), [("shm", shm), ("fds", fds), ("storage", storage)])
 def test_nothing_is_drawn_of_what_was_not_measured(name, view):
-    probe = module_of(name)
+    probe = class_named(name).probe()
     checks = probe.judge(Reading(host="node7", problem="no answer"), resolve(probe.OPTIONS, {}))
     assert view.from_probe(checks, None) == []

@@ -4,14 +4,15 @@ import faultbook
 import pytest
 from constructed_gpus import GIB, card, checks, eight_with_faults, installed
 from faultbook.children import Reading
-from faultbook.probes import memory, network
+from faultbook.classes.gpu import plots as gpu_view
+from faultbook.classes.memory import checks as memory
+from faultbook.classes.memory import plots as memory_view
+from faultbook.classes.network import checks as network
 from faultbook.records.checks import Checks
 from faultbook.records.stored import from_dict
 from faultbook.views import checks as checks_view
 from faultbook.views import text
 from faultbook.views.blocks import Picture
-from faultbook.views.classes import gpu as gpu_view
-from faultbook.views.classes import memory as memory_view
 from faultbook.views.figures import png
 from faultbook.workers import memory as memory_worker
 from faultbook.workers import network as network_worker

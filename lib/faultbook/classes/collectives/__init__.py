@@ -1,0 +1,25 @@
+"""Collectives that time out, or on which the ranks disagree."""
+
+from faultbook.classes import FailureClass, Plots, Probe
+
+
+def _probe() -> Probe:
+    from faultbook.classes.collectives import checks
+
+    return checks
+
+
+def _plots() -> Plots:
+    from faultbook.classes.collectives import plots
+
+    return plots
+
+
+CLASS = FailureClass(
+    name="collectives",
+    check_prefix="collective.",
+    notebook="03_collective_timeouts.ipynb",
+    probe=_probe,
+    plots=_plots,
+    preflight_order=7,
+)

@@ -1,0 +1,132 @@
+"""GPUs by checks, the peer-to-peer matrix, the test's speeds, and Xids with their action."""
+
+from typing import TYPE_CHECKING, Any
+
+from faultbook.classes.gpu.xids import in_diagnosis
+from faultbook.records.checks import Check
+from faultbook.records.diagnosis import Diagnosis
+from faultbook.views.blocks import Badge, Block, Heading, Picture, Table
+from faultbook.views.checks import badge
+from faultbook.views.figures import BLUE, ORANGE, RED
+from faultbook.views.grid import Cell, draw_grid
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Row = dict[str, Any]
+_COLUMNS = {
+    "gpu.ecc": "ECC errors",
+    "gpu.remapped_rows": "Remapped\nrows",
+    "gpu.throttling": "Throttling",
+    "gpu.pcie": "PCIe",
+    "gpu.nvlink": "NVLink",
+    "gpu.p2p": "Peers",
+    "gpu.matmul": "Matmul",
+    "gpu.copy": "Copy",
+}
+_NO_P2P = {1: "chipset", 2: "card", 3: "topology", 4: "disabled"}  # NVML's reasons
+_MOST_XIDS = 20
+
+
+def _named(indices: list[int]) -> str:
+    return f"GPU{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"
+
+
+def _overview(found: dict[str, list[Row]]) -> Picture:
+    by_gpu = list(zip(*found.values(), strict=True))
+    indices = [rows[0]["index"] for rows in by_gpu]
+
+    def draw(figure: "Figure") -> None:
+        cells = [[(row["status"], row["label"]) for row in rows] for rows in by_gpu]
+        draw_grid(figure.subplots(), [f"GPU {index}" for index in indices], [_COLUMNS[name] for name in found], cells)
+
+    statuses = {index: {row["status"] for row in rows} for index, rows in zip(indices, by_gpu, strict=True)}
+    failed = [index for index in indices if "fail" in statuses[index]]
+    warned = [index for index in indices if "warn" in statuses[index] and index not in failed]
+    findings = [
+        f"{words} on {_named(some)}" for words, some in (("a check failed", failed), ("a warning", warned)) if some
+    ]
+    title = "; ".join(findings) or f"these checks found no fault on {len(indices)} GPU{'s' * (len(indices) > 1)}"
+    caption = "Healthy: no ✗ (failed) and no ! (warning), and the rows look alike. A ? was not measured."
+    caption += " For a deep hardware test, use DCGM: `dcgmi diag -r 3`."
+    return Picture(title[0].upper() + title[1:], draw, caption, 1.1 + 0.33 * len(indices))
+
+
+def _peers(rows: list[Row]) -> Picture:
+    def cell(row: Row, other: Row) -> Cell:
+        status = row["p2p"][other["index"]]
+        if status is None:
+            return ("", "") if row is other else ("not_measured", "")
+        odd = "warn" in (row["status"], other["status"])
+        return (
+            ("pass", "yes")
+            if status == 0
+            else ("warn" if odd else "", f"no: {_NO_P2P[status]}" if status in _NO_P2P else "no")
+        )
+
+    cells = [[cell(row, other) for other in rows] for row in rows]
+    names = [f"GPU {row['index']}" for row in rows]
+    able, pairs = sum(c == ("pass", "yes") for line in cells for c in line) // 2, len(rows) * (len(rows) - 1) // 2
+    caption = (
+        "Healthy: yes everywhere with NVLink. This is the driver's word; `faultbook probe collectives` moves data."
+    )
+    title = f"{able} of {pairs} pair{'s' * (pairs > 1)} of GPUs can read each other's memory"
+    return Picture(
+        title, lambda figure: draw_grid(figure.subplots(), names, names, cells), caption, 0.9 + 0.3 * len(rows)
+    )
+
+
+def _speeds(matmuls: list[Row], copies: list[Row]) -> Picture:
+    def draw(figure: "Figure") -> None:
+        left, right = figure.subplots(1, 2, sharey=True)
+        for axes, rows, test, keys, scale in (
+            (left, matmuls, "matmul", ("flops",), 1e12),
+            (right, copies, "copy", ("to_gpu_bytes_per_s", "from_gpu_bytes_per_s"), 1e9),
+        ):
+            rates = [min(row[test][key] for key in keys) / scale if test in row else 0 for row in rows]
+            colours = [{"pass": BLUE, "warn": ORANGE}.get(row["status"], RED) for row in rows]
+            notes = [{"warn": "! ", "fail": "✗ "}.get(row["status"], "") + row["label"] for row in rows]
+            axes.bar_label(axes.barh(range(len(rows)), rates, 0.65, color=colours), notes, padding=4, fontsize=9)
+            axes.set_xlim(0, max(rates) * 1.35 or 1)
+        left.set_yticks(range(len(matmuls)), [f"GPU {row['index']}" for row in matmuls])
+        left.set(xlabel="Half-precision matmul, TFLOP/s", ylim=(len(matmuls) - 0.5, -0.5))
+        right.set_xlabel("Copy between host and GPU, slower direction, GB/s")
+
+    odd = sorted({row["index"] for row in (*matmuls, *copies) if row["status"] in ("warn", "fail")})
+    title = f"{_named(odd)} stood out under load" if odd else "No tested GPU stood out under load"
+    return Picture(title, draw, "Healthy: cards of one model have bars of about one length.", 1.2 + 0.28 * len(matmuls))
+
+
+def _xids(heading: str, xids: list[Row]) -> list[Block]:
+    def row(xid: Row) -> list[str | Badge]:
+        where = xid["bus"] if xid.get("index") is None else f"GPU {xid['index']} ({xid['bus']})"
+        status = badge(xid.get("status") or ("fail" if xid["unfit"] else "warn"))
+        source = f" in {xid['source']}" if "source" in xid else ""
+        times = f" ({xid['count']:,} times)" * (xid["count"] > 1)
+        return [
+            status,
+            f"{xid['xid']}{times}",
+            where + source,
+            f"{xid['meaning'][0].upper()}{xid['meaning'][1:]}. {xid['action']}.",
+        ]
+
+    table = Table(["", "Xid", "GPU", "Meaning and action"], [row(xid) for xid in xids[:_MOST_XIDS]])
+    cut = f" (the first {_MOST_XIDS} of {len(xids):,})" * (len(xids) > _MOST_XIDS)
+    return [Heading(heading + cut), table] if xids else []
+
+
+def from_probe(checks: list[Check], diagnosis: Diagnosis | None) -> list[Block]:
+    measured = {check.id: check.measured for check in checks}
+    found = {name: measured[name]["gpus"] for name in _COLUMNS if measured.get(name)}
+    blocks: list[Block] = [_overview(found)] if found else []
+    if any(row["status"] != "not_measured" for row in found.get("gpu.p2p", ())):
+        blocks.append(_peers(found["gpu.p2p"]))
+    if any("matmul" in row for row in found.get("gpu.matmul", ())) and "gpu.copy" in found:
+        blocks.append(_speeds(found["gpu.matmul"], found["gpu.copy"]))
+    if log := measured.get("gpu.xid"):
+        blocks += _xids(f"Xids in {log['source']}", log["xids"])
+    return blocks
+
+
+def from_log(diagnosis: Diagnosis) -> list[Block]:
+    return _xids("Xids in the job's logs", in_diagnosis(diagnosis))

@@ -1,0 +1,144 @@
+"""The interface that NCCL and Gloo would each pick, by their own rules, and whether another node could reach it.
+
+The rules are those of NCCL's `ncclFindInterfaces` (2.14 to 2.30), Gloo's `tcp/device.cc` and torch's
+`ProcessGroupGloo::createDefaultDevice`. An interface here is one address of it: {name, address, running}.
+"""
+
+import ipaddress
+from typing import Any
+
+from faultbook.probes import Verdict, not_applicable
+from faultbook.records.base import Fix
+from faultbook.records.checks import Status
+from faultbook.units import listed
+
+Interface = dict[str, Any]
+Master = dict[str, Any] | None
+# Bridges, tunnels and pod ends that lead, as a rule, to this machine's own containers or to a VPN.
+_VIRTUAL = ("docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "lxc", "kube-", "nodelocaldns", "tailscale")
+
+
+def _ip(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    return ipaddress.ip_address(address.partition("%")[0])
+
+
+def is_loopback(address: str) -> bool:
+    return _ip(address).is_loopback
+
+
+def selects(setting: str, name: str, port: str = "") -> bool:
+    """NCCL's lists, for interfaces and RDMA devices: prefixes, with `^` for all but these and `=` for whole names."""
+    body = setting.removeprefix("^")
+    entries = [(*entry.split(":"), "")[:2] for entry in body.removeprefix("=").split(",") if entry]
+    named = not entries or any(
+        (name == prefix if body.startswith("=") else name.startswith(prefix)) and (not port or wanted in ("", port))
+        for prefix, wanted in entries
+    )
+    return named != setting.startswith("^")
+
+
+def nccl_choice(
+    interfaces: list[Interface], settings: dict[str, str], version: tuple[int, ...] | None
+) -> Interface | None:
+    """The interface of NCCL's bootstrap. An unknown version is taken for a recent one."""
+    recent = version is None or version >= (2, 28)  # it skips interfaces that are down, and puts virbr last
+    family = {"AF_INET": (4,), "AF_INET6": (6,)}.get(settings.get("NCCL_SOCKET_FAMILY", ""), (4, 6))
+    usable = [
+        interface
+        for interface in interfaces
+        if interface["address"] != "::1"
+        and _ip(interface["address"]).version in family
+        and (interface["running"] or not recent)
+    ]
+    setting = settings.get("NCCL_SOCKET_IFNAME", "")
+    rules = [setting] if len(setting) > 1 else ["ib", "^docker,lo" + ",virbr" * recent, "docker", "lo", "virbr"]
+    return next((interface for rule in rules for interface in usable if selects(rule, interface["name"])), None)
+
+
+def _route(interfaces: list[Interface], master: Master) -> Interface | None:
+    """The interface through which this machine went to a master elsewhere."""
+    sources = [attempt["source"] for attempt in master["attempts"]] if master and not master["ours"] else []
+    return next((interface for interface in interfaces if interface["address"] in sources), None)
+
+
+def _flaw(interface: Interface, route: Interface | None) -> str:
+    if is_loopback(interface["address"]):
+        return "is loopback: only ranks on this machine can connect"
+    if not interface["running"]:
+        return "is down"
+    if route and route["name"] == interface["name"]:
+        return ""
+    if _ip(interface["address"]).is_link_local:
+        return "has only a link-local address: other nodes are unlikely to reach it"
+    if interface["name"].startswith(_VIRTUAL):
+        return "by its name serves containers or a VPN: other nodes are unlikely to reach it"
+    return ""
+
+
+def best(interfaces: list[Interface], master: Master) -> Interface | None:
+    return _route(interfaces, master) or next((i for i in interfaces if not _flaw(i, None)), None)
+
+
+def _fixes(variable: str, interfaces: list[Interface], master: Master) -> list[Fix]:
+    better = best(interfaces, master)
+    if better is None:
+        return [
+            Fix("For a job on several nodes, give this machine or container a network (`docker run --network host`).")
+        ]
+    exact = "=" * variable.startswith("NCCL")  # without it, eth1 also selects eth10
+    why = "leads to the master" if _route(interfaces, master) else "looks like this node's network"
+    return [Fix(f"Name `{better['name']}`, which {why}.", f"export {variable}={exact}{better['name']}")]
+
+
+def _verdict(library: str, chosen: Interface, interfaces: list[Interface], master: Master, unusable: Status) -> Verdict:
+    route = _route(interfaces, master)
+    measured = {"interface": chosen["name"], "address": chosen["address"], "route": route and route["name"]}
+    summary = f"{library} would use `{chosen['name']}` ({chosen['address']})"
+    flaw = _flaw(chosen, route)
+    if not flaw:
+        other = route and route["name"] != chosen["name"] and f", while the master is reached through `{route['name']}`"
+        return Verdict("pass", f"{summary}{other or ''}.", measured)
+    hopeless = route and (is_loopback(chosen["address"]) or not chosen["running"])
+    fixes = _fixes(f"{library.upper()}_SOCKET_IFNAME", interfaces, master)
+    return Verdict(unusable if hopeless else "warn", f"{summary}, which {flaw}.", measured, fixes)
+
+
+def _missing(variable: str, value: str, interfaces: list[Interface], master: Master) -> Verdict:
+    names = listed(dict.fromkeys(interface["name"] for interface in interfaces if interface["running"]), 6)
+    summary = f"`{variable}={value}` names no usable interface. This machine has {names or 'none'}."
+    return Verdict("fail", summary, {"interface": None}, _fixes(variable, interfaces, master))
+
+
+def nccl(
+    interfaces: list[Interface], settings: dict[str, str], master: Master, version: tuple[int, ...] | None
+) -> Verdict:
+    chosen = nccl_choice(interfaces, settings, version)
+    if chosen:
+        verdict = _verdict("NCCL", chosen, interfaces, master, "fail")
+    elif "NCCL_SOCKET_IFNAME" in settings:
+        verdict = _missing("NCCL_SOCKET_IFNAME", settings["NCCL_SOCKET_IFNAME"], interfaces, master)
+    else:
+        fix = Fix("Bring up an interface, even loopback.", "ip link set lo up")
+        verdict = Verdict("fail", "No interface has an address that NCCL can use.", {"interface": None}, [fix])
+    verdict.measured["interfaces"] = interfaces
+    return verdict
+
+
+def gloo(interfaces: list[Interface], settings: dict[str, str], master: Master, own: dict[str, Any]) -> Verdict:
+    """Where Gloo was not configured, a useless address is only a warning: the job may use NCCL alone."""
+    setting = settings.get("GLOO_SOCKET_IFNAME", "")
+    if len(setting) > 1:  # whole names, unlike NCCL's, and each must exist
+        chosen = [
+            next((i for i in interfaces if i["name"] == name), None) for name in setting.removesuffix(",").split(",")
+        ]
+        verdicts = [_verdict("Gloo", interface, interfaces, master, "fail") for interface in chosen if interface]
+        if len(verdicts) < len(chosen):
+            return _missing("GLOO_SOCKET_IFNAME", setting, interfaces, master)
+        return min(verdicts, key=lambda verdict: ("fail", "warn", "pass").index(verdict.status))
+    if "addresses" not in own:
+        return not_applicable("Gloo takes the address of the host name, which was not resolved.")
+    address = own["ours"][0] if own["ours"] else "127.0.0.1"
+    unlisted = {"name": "lo" if is_loopback(address) else "?", "address": address, "running": True}
+    return _verdict(
+        "Gloo", next((i for i in interfaces if i["address"] == address), unlisted), interfaces, master, "warn"
+    )

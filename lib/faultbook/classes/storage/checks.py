@@ -1,0 +1,208 @@
+"""Make a job's own calls in a folder: write, fsync, close, mmap, rename, lock and several writers."""
+
+import errno
+from typing import Any
+
+from msgspec.structs import replace
+
+from faultbook.children import Place, Progress, Reading, run_worker
+from faultbook.classes.storage import fixes as storage_fixes
+from faultbook.classes.storage.mounts import MountKind, kind_of
+from faultbook.errors import FaultbookError
+from faultbook.options import Option, Values
+from faultbook.records.checks import Check, Status
+from faultbook.units import GIB, MIB, duration_text, rate_text, size_text
+
+EXAMPLE_CHECKPOINT = 10 * GIB  # timed when no size is given, but never held against the free space
+
+OPTIONS = (
+    Option("path", "path", ".", "The folder that the job writes to.", env="FAULTBOOK_STORAGE_PATH"),
+    Option(
+        "checkpoint_bytes",
+        "size",
+        None,
+        "One checkpoint's size, to compare with the free space and to time.",
+        low=1,
+        slider=tuple(size * GIB for size in (1, 2, 5, 10, 20, 50, 100, 200, 512, 1024)),
+    ),
+    Option("deadline", "seconds", 20, "When to give up on a mount that does not answer.", low=1, high=3600),
+)
+
+_NAMES = ("mount", "space", "write", "close", "mmap", "rename", "lock", "concurrent", "visibility", "throughput")
+_NEED_CLOSE = ("concurrent", "visibility", "throughput")
+_PASSED = {
+    "write": "open, write and fsync succeeded, and the file reads back.",
+    "close": "close succeeded after a write.",
+    "mmap": "A write through mmap succeeded, as `numpy.memmap` makes it.",
+    "rename": "rename replaced an existing file.",
+    "lock": "lockf and flock succeeded, and flock kept a second holder out.",
+    "concurrent": "Several processes wrote one path at once, and the file is whole.",
+    "visibility": "Another process read a new file at once. The folder is local: no other host sees it.",
+}
+
+
+def read(values: Values, place: Place, progress: Progress | None) -> Reading:
+    """Nothing here looks at the path: even a stat on a dead mount would freeze the notebook's kernel."""
+    arguments = {"path": values["path"], "deadline": values["deadline"]}
+    reading = run_worker("storage", arguments, deadline_s=values["deadline"] + 15, place=place, progress=progress)
+    located = reading.readings["steps"]["mount"] if reading.readings else {}
+    if located.get("errno") in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
+        raise FaultbookError(f"{values['path']} is not a folder on {reading.host}: {located['error']}")
+    if located.get("folder") is False:
+        raise FaultbookError(f"{values['path']} is not a folder on {reading.host}: give the folder that holds it")
+    return reading
+
+
+def _failure(outcome: dict[str, Any], deadline: float) -> tuple[str, dict[str, Any]]:
+    """A sentence, and the same as data."""
+    call, number = outcome.get("call", "the first call"), outcome.get("errno")
+    if "hung" in outcome:
+        summary = f"{call} had not returned at the deadline of {deadline:g} s: the mount is dead or very slow."
+        return summary, {"call": call, "hung": True}
+    if number is None:
+        return f"{call} failed: {outcome['error']}.", {"call": call}
+    name = errno.errorcode.get(number, "an unknown error")
+    summary = f"{call} failed with {name} (errno {number}, {outcome['error']})."
+    return summary, {"call": call, "errno": number, "errno_name": name}
+
+
+def _outcomes(steps: dict[str, Any]) -> dict[str, Any]:
+    """Give each failure to the check that it is about, whichever step met it."""
+    outcomes = dict(steps)
+    for name, step in steps.items():
+        if "close" in step:
+            outcomes["close"] = step["close"]
+        elif step.get("call") == "close" and "hung" in step:
+            outcomes.pop(name)
+            outcomes["close"] = step
+    if full := [outcome for outcome in outcomes.values() if outcome.get("errno") in storage_fixes.FULL]:
+        outcomes["space"] = steps.get("space", {}) | full[0]
+    return outcomes
+
+
+def _why_skipped(outcomes: dict[str, Any]) -> str:
+    if any("hung" in outcome for outcome in outcomes.values()):
+        return "Not tried: the mount does not answer."
+    if "error" in outcomes["mount"]:
+        return "Not tried: the folder cannot be reached."
+    return "Not tried: no file could be written."
+
+
+def _describe_mount(check: Check, found: dict[str, Any], kind: MountKind) -> None:
+    mount, steps = found["mount"], found["steps"]
+    check.measured |= {"path": found["path"], **mount, "shared": kind.shared, "limits": kind.limits}
+    where = f"{found['path']} is on {kind.name}, mounted {'read-only ' * ('ro' in mount['options'])}at {mount['point']}"
+    if check.status == "fail":
+        check.summary = f"{where}. {check.summary}"
+        return
+    check.summary = f"{where}." if kind.shared else f"{where}: local to this host."
+    if kind.object_store:
+        check.status, check.fixes = "warn", [storage_fixes.ONE_WRITER, storage_fixes.STAGE_LOCALLY]
+        check.summary = f"{where}: an object store, which only imitates a file system."
+    if "error" in steps.get("remove", {}):
+        check.status = "warn"
+        check.summary += f" The probe's files, {found['files']}, may be left (unlink: {steps['remove']['error']})."
+
+
+def _describe_space(check: Check, kind: MountKind) -> None:
+    free, total = check.measured["free_bytes"], check.measured["total_bytes"]
+    if not total or kind.object_store:
+        check.status, check.optional = "not_measured", True
+        check.summary = "This mount does not report the room in its store."
+    elif check.measured["free_inodes"] == 0:
+        check.status, check.summary = "fail", f"No inode is left, although {size_text(free)} is free."
+
+
+def _room_for(check: Check, size: int | None) -> Check:
+    free, total = check.measured["free_bytes"], check.measured["total_bytes"]
+    status: Status = "pass"
+    summary = f"{size_text(free)} of {size_text(total)} is free"
+    if size:
+        status = "fail" if free < size else "warn" if free < 2 * size else "pass"
+        room = {"fail": "no room for a checkpoint", "warn": "room for only one checkpoint"}
+        summary += f": {room.get(status, f'room for {free // size:,} checkpoints')} of {size_text(size)}"
+    elif free < min(GIB, total // 20):
+        status = "fail" if free < MIB else "warn"
+    fixes = [] if status == "pass" else storage_fixes.for_space(check.measured["path"])
+    measured = {**check.measured, "checkpoint_bytes": size}
+    return replace(check, status=status, summary=f"{summary}.", measured=measured, fixes=fixes)
+
+
+def _time_for(check: Check, size: int) -> Check:
+    rate = check.measured["bytes_per_s"]
+    summary = (
+        f"One writer stored {size_text(check.measured['points'][-1]['bytes'])} at {rate_text(rate)}, with fsync."
+        f" At that rate a checkpoint of {size_text(size)} takes {duration_text(size / rate)}."
+    )
+    measured = {**check.measured, "checkpoint_bytes": size, "checkpoint_seconds": size / rate}
+    return replace(check, summary=summary, measured=measured)
+
+
+def _from_one_host(check: Check, path: str, kind: MountKind) -> None:
+    here = {"pass": " On this host alone it worked.", "fail": f" On this host alone, {check.summary}"}
+    check.summary = f"Needs two hosts on {kind.name}: run preflight with --path.{here.get(check.status, '')}"
+    if check.status in here:  # otherwise there is a plainer fault to fix first
+        check.fixes = [*check.fixes, storage_fixes.for_two_hosts(path)]
+    check.status = "not_measured"
+
+
+def _check(name: str, host: str, found: dict[str, Any], kind: MountKind, values: Values) -> Check:
+    outcomes = _outcomes(found["steps"])
+    outcome = outcomes.get(name)
+    check = Check(id=f"storage.{name}", host=host, status="not_measured", summary=_why_skipped(outcomes))
+    if outcome is None:
+        return check
+    if name == "space":
+        sizes = {key: outcome[key] for key in ("total_bytes", "free_bytes", "free_inodes") if key in outcome}
+        check.measured = {"path": found["path"], **sizes}
+    close_failed = name != "close" and "error" in outcomes.get("close", {})
+    lost = outcome.get("errno") == errno.ENOENT or outcome.get("call") == "read"
+    if close_failed and "hung" not in outcome and (name in _NEED_CLOSE or ("error" in outcome and lost)):
+        check.summary = "Cannot be judged while close fails: the file may not be stored."
+    elif "error" in outcome:
+        check.status, (check.summary, failure) = "fail", _failure(outcome, values["deadline"])
+        check.measured |= failure
+        check.fixes = storage_fixes.for_failure(name, failure, found["path"])
+        if check.measured.get("total_bytes"):
+            check.summary += f" The mount reports {size_text(check.measured['free_bytes'])} free."
+    elif name != "throughput":
+        check.status, check.summary = "pass", _PASSED.get(name, "")
+    elif "points" in outcome:
+        last = outcome["points"][-1]
+        check.status = "pass"
+        check.measured = {"bytes_per_s": last["bytes"] / last["seconds"], "points": outcome["points"]}
+    else:
+        check.summary = "Too little is free to time a write."
+    if name == "space" and check.status == "pass":
+        _describe_space(check, kind)
+    return check
+
+
+def judge(reading: Reading, values: Values) -> list[Check]:
+    host, found = reading.host, reading.readings
+    if found is None:
+        return [Check(id=f"storage.{n}", host=host, status="not_measured", summary=reading.problem) for n in _NAMES]
+    kind = kind_of(found["mount"])
+    checks = {name: _check(name, host, found, kind, values) for name in _NAMES}
+    _describe_mount(checks["mount"], found, kind)
+    if kind.local_locks and checks["lock"].status == "pass":
+        checks["lock"].status, checks["lock"].fixes = "warn", [storage_fixes.LOCK_ELSEWHERE]
+        checks["lock"].summary = f"Locks work here, but with `{kind.local_locks}` they keep no other host out."
+    for check in (checks["concurrent"], checks["visibility"]):
+        if kind.shared and "hung" not in check.measured:
+            _from_one_host(check, found["path"], kind)
+    return reconsider(list(checks.values()), values)
+
+
+def reconsider(checks: list[Check], values: Values) -> list[Check]:
+    """The same free space and rate, for a checkpoint of another size."""
+    size = values["checkpoint_bytes"]
+
+    def again(check: Check) -> Check:
+        if check.id == "storage.space" and (check.status == "pass" or "checkpoint_bytes" in check.measured):
+            return _room_for(check, size)
+        if check.id == "storage.throughput" and check.status == "pass":
+            return _time_for(check, size or EXAMPLE_CHECKPOINT)
+        return check
+
+    return [again(check) for check in checks]
