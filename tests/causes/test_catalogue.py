@@ -118,7 +118,7 @@ def test_an_edit_is_seen_without_a_restart(site):
         (SIGNATURE + 'summary = "a { b"', "'site.seats': `summary` has a lone brace"),
         (SIGNATURE * 2, "signature 'site.seats': this id is used twice"),
         (CAUSE * 2, "cause 'shm.exhausted': this id is used twice"),
-        (CAUSE.replace("text =", 'command = "x", text ='), "'shm.exhausted': a fix has `text` and `code`, not"),
+        (CAUSE.replace("text =", 'command = "x", text ='), "'shm.exhausted': a fix has `text`, `code`, "),
     ],
 )
 def test_a_bad_file_gets_one_line(site, text, words):

@@ -13,7 +13,7 @@ from msgspec import Struct
 from faultbook import classes
 from faultbook.errors import FaultbookError
 from faultbook.records.base import Fix
-from faultbook.records.diagnosis import Confidence, Finding, Role
+from faultbook.records.diagnosis import Action, Confidence, Finding, Kind, Role
 
 SHORTEST_ANCHOR = 5  # bytes; a shorter one hits all over a healthy log, and each hit costs time
 
@@ -26,6 +26,9 @@ class Cause(Struct, kw_only=True, forbid_unknown_fields=True):
     futile: list[Fix] = []
     confirm: str = ""
     notebook: str | None = None
+    action: Action = "investigate"
+    catchable: bool = False  # programs catch this error and go on, so one that is logged as a warning proves nothing
+    after_crash: bool = False  # a restart may die of it because of the crash before it
 
     def finding(self, confidence: Confidence, summary: str, **more: Any) -> Finding:
         """A finding that carries this cause's advice, so that it can be read without the catalogue."""
@@ -36,6 +39,7 @@ class Cause(Struct, kw_only=True, forbid_unknown_fields=True):
             "futile": list(self.futile),
             "confirm": self.confirm,
             "notebook": self.notebook,
+            "action": self.action,
         }
         return Finding(cause=self.id, confidence=confidence, summary=summary, **advice | more)
 
@@ -59,6 +63,14 @@ class Signature(Struct, kw_only=True, forbid_unknown_fields=True):
     cause: str | None = None
     confidence: Confidence = "likely"
     summary: str = ""  # what this message means, in a sentence; `{group}` is filled from the pattern
+    fixes: list[Fix] = []  # these come ahead of the cause's
+    futile: list[Fix] = []
+    action: Action | None = None  # in place of the cause's
+    states: dict[str, str] = {}  # fields that the line implies, beside those that the pattern's groups capture
+    beats: list[str] = []  # the ids of more general signatures, which give way on a line that this one matches
+    source: str = ""  # the URL of the code or report that the spelling comes from
+    kind: Kind = "message"
+    launcher: str = ""  # for the kind "launcher": which one prints it
 
 
 class Catalogue(Struct, forbid_unknown_fields=True):
@@ -118,11 +130,25 @@ def _with_site(files: tuple[tuple[str, str], ...]) -> Catalogue:
             check(site, set(causes))
         except (ValueError, msgspec.MsgspecError) as error:
             raise FaultbookError(f"bad catalogue {name}: {' '.join(str(error).split())}") from error
+        _keep_traits(site, merged)
         replaced = {signature.id for signature in site.signature}
         # A tie on one line goes to the earlier signature, so the site's come first.
         signatures = site.signature + [signature for signature in merged.signature if signature.id not in replaced]
         merged = Catalogue(list(causes.values()), signatures)
     return merged
+
+
+def _keep_traits(site: Catalogue, earlier: Catalogue) -> None:
+    """A site rewords an entry or its advice. How reasoning treats the entry stays, unless the site sets that too."""
+    signatures = {signature.id: signature for signature in earlier.signature}
+    for signature in site.signature:
+        if (old := signatures.get(signature.id)) and signature.kind == "message":
+            signature.kind, signature.launcher = old.kind, old.launcher
+    causes = {cause.id: cause for cause in earlier.cause}
+    for cause in site.cause:
+        if replaced := causes.get(cause.id):
+            cause.catchable |= replaced.catchable
+            cause.after_crash |= replaced.after_crash
 
 
 def _parse(text: str) -> Catalogue:
@@ -145,7 +171,7 @@ def _entry(kind: type[_Entry], number: int, table: Any) -> _Entry:
         # Fix itself allows unknown keys, so that an older faultbook can open newer results.
         fixes = table.get("fixes", []) + table.get("futile", [])
         if stray := {key for fix in fixes for key in fix} - set(Fix.__struct_fields__):
-            raise ValueError(f"a fix has `text` and `code`, not `{min(stray)}`")
+            raise ValueError(f"a fix has `text`, `code`, `source`, `id`, `when` and `unless`, not `{min(stray)}`")
     except (ValueError, msgspec.MsgspecError) as error:
         raise ValueError(f"{kind.__name__.lower()} {name}: {str(error).replace('`$.', '`')}") from error
     return entry
@@ -161,7 +187,7 @@ def _check_signature(signature: Signature, known_causes: set[str]) -> None:
         raise ValueError(f"the role {signature.role!r} needs a `cause`")
     if signature.cause is not None and signature.cause not in known_causes:
         raise ValueError(f"unknown cause {signature.cause!r}; use a built-in id, or add a [[cause]] for it")
-    groups = _groups(signature, "pattern") | _groups(signature, "near")
+    groups = _groups(signature, "pattern") | _groups(signature, "near") | set(signature.states)
     _groups(signature, "unless")
     try:
         placeholders = [parts[1:] for parts in Formatter().parse(signature.summary) if parts[1] is not None]

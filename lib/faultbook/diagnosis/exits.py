@@ -41,7 +41,7 @@ DECODED = "signal"
 
 
 def is_exit(clue: Clue) -> bool:
-    return clue.signature.startswith(("launcher.", "exit.")) and ("code" in clue.fields or "signal" in clue.fields)
+    return clue.kind in ("launcher", "exit") and ("code" in clue.fields or "signal" in clue.fields)
 
 
 def signal_of(clue: Clue) -> str | None:
@@ -63,7 +63,7 @@ def own_exits(clues: list[Clue]) -> list[Clue]:
     def is_clean_up(clue: Clue) -> bool:
         if (clue.source, clue.pid) in closed and clue.signature != "launcher.torchrun.failed":
             return signal_of(clue) in ("TERM", "KILL", "INT", "HUP")
-        stops = ("TERM",) if clue.signature.startswith("launcher.torchrun") else ("TERM", "KILL")
+        stops = ("TERM",) if clue.launcher == "torchrun" else ("TERM", "KILL")
         return signal_of(clue) in stops and signal_of(exits[0]) != signal_of(clue)
 
     return [clue for clue in exits if not is_clean_up(clue)]

@@ -35,7 +35,7 @@ def stated(clues: list[Clue]) -> dict[str, Any]:
         facts["world_size"] = max(sizes)
     if timeouts := [*map(float, numbers("timeout_s"))] or [ms / 1000 for ms in numbers("timeout_ms")]:
         facts["timeout_s"] = timeouts[0]
-    launchers = {clue.signature.split(".")[1] for clue in clues if clue.signature.startswith("launcher.")}
+    launchers = {clue.launcher for clue in clues}
     choices = {
         "launcher": [name for name in _LAUNCHERS if name in launchers],
         "framework": [name for name in _FRAMEWORKS if name in said.get("framework", ()) or name in launchers],

@@ -41,7 +41,7 @@ class Attempt(Struct):
 def _is_complaint(clue: Clue) -> bool:
     """A process's report that something went wrong elsewhere."""
     own = clue.role == "consequence" or (clue.role == "cause" and clue.cause in WAITING)
-    return own and not clue.signature.startswith(("launcher.", "exit.", "python."))
+    return own and clue.kind not in ("launcher", "exit", "python")
 
 
 def described(suspect: Suspect, rivals: list[Suspect], attempt: Attempt) -> Finding:
@@ -192,7 +192,7 @@ def unexplained(signs: list[Clue], attempt: Attempt, last_words: dict[str, list[
         summary = "The job was torn down, and the error that began it is not in this log."
     finding = attempt.catalogue["unknown"].finding("possible", summary)
     finding.evidence = _distinct([*silent[:1], *signs]) + [frame for clue in cut_off[:1] for frame in _frames(clue)]
-    if not cut_off and signs[0].signature.startswith(("launcher.", "exit.")) and not signs[0].attempt:
+    if not cut_off and signs[0].kind in ("launcher", "exit") and not signs[0].attempt:
         finding.evidence[1:1] = last_words.get(signs[0].source, [])
     _name_culprits(finding, silent, attempt)
     finding.notes += _about_launcher(finding, attempt)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from faultbook.causes.catalogue import Catalogue, load_catalogue
-from faultbook.diagnosis import attempts, facts, ranks
+from faultbook.diagnosis import advice, attempts, facts, ranks
 from faultbook.diagnosis.suspects import findings_of
 from faultbook.files import PathLike
 from faultbook.inputs.clues import MOST_CLUES, Clue
@@ -14,8 +14,6 @@ from faultbook.inputs.sources import Text
 from faultbook.records.diagnosis import Diagnosis, Event, Finding
 
 _MOST_EVENTS, _FULL_EVENTS, _BRIEF_TEXT = 10_000, 300, 80
-# What a restart dies of because of the crash before it: a half-written checkpoint, a port or a peer not yet free.
-_RESTART_TROUBLE = ("storage.corrupt_file", "storage.race", "rendezvous.", "network.interface", "unknown")
 
 
 def triage(*paths: PathLike, text: Text | None = None, progress: Callable[[str], None] | None = None) -> Diagnosis:
@@ -55,6 +53,9 @@ def triage(*paths: PathLike, text: Text | None = None, progress: Callable[[str],
     if intake.reader.clues.overflowed and diagnosis.findings:
         note = f"After {MOST_CLUES:,} distinct error lines only new kinds were kept, so more ranks may be affected."
         diagnosis.findings[0].notes.append(note)
+    advice.complete(diagnosis, clues, catalogue)
+    if diagnosis.findings:
+        diagnosis.outcome = "failed"
     return diagnosis
 
 
@@ -78,7 +79,7 @@ def _across_attempts(clues: list[Clue], stated: dict[str, Any], intake: Intake, 
     failed = [own for own in found.values() if own]
     if not failed:
         return []
-    fresh = [own for own in failed if not own[0].cause.startswith(_RESTART_TROUBLE)]
+    fresh = [own for own in failed if not catalogue[own[0].cause].after_crash]
     explained = [own for own in failed if own[0].cause != "unknown"]
     first = fresh[0] if fresh else (explained or failed)[-1]
     failed = [first, *(own for own in failed if own is not first)]
@@ -97,7 +98,7 @@ def _events(clues: list[Clue], findings: list[Finding]) -> list[Event]:
         if clue.role in ("fact", "harmless"):
             continue
         event = clue.event()
-        if event.rank is None and clue.signature.startswith("collective."):
+        if event.rank is None and clue.kind == "hang":
             event.rank = clue.label
         key = (event.attempt, event.rank, bool(findings) and event.cause == findings[0].cause)
         if len(events) >= _FULL_EVENTS and (event.source, event.line) not in quoted:

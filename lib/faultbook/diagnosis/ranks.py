@@ -48,7 +48,7 @@ def resolve(clues: list[Clue], facts: dict[str, Any]) -> None:
     for clue in clues:
         if clue.rank is None and not tasks_are_nodes:
             clue.rank = clue.task
-        if clue.rank is None and clue.local_rank is None and not clue.signature.startswith("collective."):
+        if clue.rank is None and clue.local_rank is None and clue.kind != "hang":
             clue.rank = clue.label
     _from_local_ranks(clues, several_nodes=facts.get("nodes", 1) > 1 or _node_count(clues, tasks_are_nodes) > 1)
     _name_hosts(clues)
@@ -56,7 +56,7 @@ def resolve(clues: list[Clue], facts: dict[str, Any]) -> None:
 
 def _tasks_are_nodes(clues: list[Clue]) -> bool:
     """srun and mpirun start either the ranks or, on each node, a launcher of them."""
-    if any(clue.signature.startswith(("launcher.torchrun", "launcher.spawn", "launcher.deepspeed")) for clue in clues):
+    if any(clue.launcher in ("torchrun", "spawn", "deepspeed") for clue in clues):
         return True
     tasked = [clue for clue in clues if clue.task is not None]
     devices = {(clue.task, clue.device) for clue in tasked if clue.device is not None}

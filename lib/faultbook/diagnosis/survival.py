@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 from faultbook.inputs.clues import Clue
-from faultbook.inputs.meaning import CATCHABLE, CUT_OFF, EXCEPTION, STEPS_TO_SURVIVE, was_caught
+from faultbook.inputs.meaning import CUT_OFF, EXCEPTION, STEPS_TO_SURVIVE, was_caught
 from faultbook.inputs.reader import START, Ending
 
 _CHAIN_LINES = 400
@@ -26,7 +26,7 @@ def _survived(clue: Clue, ending: Ending, *, supervised: bool) -> bool:
         return clue.went_on or steps > 0
     # torchrun's --tee copies each rank's lines in its own time, so the last line need not come last.
     outlived = steps >= STEPS_TO_SURVIVE or (supervised and (steps or ending.completion))
-    if outlived and was_caught(clue) and (clue.cause or "").startswith(CATCHABLE):
+    if outlived and was_caught(clue) and clue.catchable:
         return True
     if supervised and steps and completed and clue.cause not in _FINAL:
         return True
@@ -43,7 +43,7 @@ def _survived(clue: Clue, ending: Ending, *, supervised: bool) -> bool:
 
 def _ended_a_helper(clue: Clue, ending: Ending, supervised: set[str]) -> bool:
     """A launcher reports any rank's death, so a traceback in a job that it let finish was not a rank's last."""
-    unprefixed = clue.raised and clue.rank is None and not clue.signature.startswith("launcher.")
+    unprefixed = clue.raised and clue.rank is None and clue.kind != "launcher"
     finished = ending.completion > clue.last_line and any(line > clue.last_line for line in ending.progress)
     return bool(unprefixed and finished and clue.source in supervised)
 
@@ -51,7 +51,7 @@ def _ended_a_helper(clue: Clue, ending: Ending, supervised: set[str]) -> bool:
 def signs_of_failure(clues: list[Clue], endings: dict[str, Ending]) -> list[Clue]:
     """The clues that show that the job failed. Empty for a healthy job."""
     signs = [clue for clue in clues if clue.role in ("cause", "consequence") or (clue.role == "hint" and clue.raised)]
-    signs = [clue for clue in signs if not clue.signature.startswith("collective.") or clue.fatal]
+    signs = [clue for clue in signs if clue.kind != "hang" or clue.fatal]
     supervised = {clue.source for clue in clues if clue.signature == START}
     if any(clue.fatal and not _ended_a_helper(clue, endings[clue.source], supervised) for clue in signs):
         return signs
@@ -88,6 +88,6 @@ def wrappers(clues: list[Clue]) -> set[int]:
 
 
 def _continues(clue: Clue, exception: Clue) -> bool:
-    if clue.signature.startswith("launcher."):
+    if clue.kind == "launcher":
         return clue.signature == "launcher.spawn.raised"
     return bool(clue.raised) == exception.fields["message"].startswith("Caught ")

@@ -35,7 +35,7 @@ def findings_of(
 
 
 def _hangs(attempt: Attempt, dumps: Sequence[Any], reader: Reader) -> list[Finding]:
-    lines = {(clue.source, clue.line) for clue in attempt.clues if clue.signature.startswith("collective.")}
+    lines = {(clue.source, clue.line) for clue in attempt.clues if clue.kind == "hang"}
     if not lines and not dumps:
         return []
     from faultbook.diagnosis import hangs
@@ -51,7 +51,7 @@ def _hangs(attempt: Attempt, dumps: Sequence[Any], reader: Reader) -> list[Findi
 
 def _as_suspect(finding: Finding, clues: list[Clue]) -> Suspect | None:
     """None for a finding from dumps alone, which any cause in the logs explains."""
-    own = [clue for clue in clues if clue.signature.startswith("collective.") and clue.role != "fact"]
+    own = [clue for clue in clues if clue.kind == "hang" and clue.role != "fact"]
     stating = [clue for clue in own if clue.cause == finding.cause and clue.role == "cause"]
     if stating and finding.cause not in WAITING:
         return Suspect(finding.cause, "specific", stating, finding)
@@ -67,7 +67,7 @@ def _suspects(attempt: Attempt, signs: list[Clue]) -> list[Suspect]:
         if clue.cause and clue.role != "fact" and id(clue) not in wrappers:
             survived = clue.role == "cause" and clue.signature != exits.DECODED and id(clue) not in standing
             ignored = clue.raised and clue.raised.ignored and clue.cause == "app.exception"
-            if not survived and not ignored and not clue.signature.startswith("collective."):
+            if not survived and not ignored and clue.kind != "hang":
                 by_cause[clue.cause].append(clue)
     return [_suspect(cause, clues) for cause, clues in by_cause.items()]
 

@@ -10,6 +10,8 @@ _VARIANTS = 4  # lines of one signature from one process that differ in their fi
 class Clue(Event, kw_only=True, gc=False):
     confidence: Confidence = "likely"
     summary: str = ""
+    launcher: str = ""
+    catchable: bool = False  # as its cause is
     task: int | None = None
     pid: int | None = None
     device: int | None = None

@@ -71,12 +71,13 @@ def confirmed(signature: Signature, around: str) -> dict[str, str] | None:
 
 
 def strongest(hits: list[Hit]) -> list[Hit]:
-    """A line has one meaning, besides the facts in it. Every `collective.*` line is kept for the hang analysis."""
+    """A line has one meaning, besides the facts in it. Every report of a hang is kept for the hang analysis."""
     kept = [hit for hit in hits if hit.signature.role == "fact"]
     if any(hit.signature.role == "harmless" for hit in hits):
         return kept
-    rivals = [hit for hit in hits if hit.signature.role != "fact"]
-    structural = [hit for hit in rivals if hit.signature.id.startswith(("collective.", "launcher."))]
+    beaten = {name for hit in hits for name in hit.signature.beats}
+    rivals = [hit for hit in hits if hit.signature.role != "fact" and hit.signature.id not in beaten]
+    structural = [hit for hit in rivals if hit.signature.kind in ("hang", "launcher")]
     rivals = [hit for hit in rivals if hit not in structural]
     best = min(rivals, key=_weakness, default=None)
     if best is None or (structural and best.signature.role == "consequence"):
@@ -94,7 +95,8 @@ def _groups(found: re.Match[str]) -> dict[str, str]:
 
 def _bears_no_repeating(signature: Signature) -> bool:
     """A harmless line, or a fact about the whole job and not about one rank or one moment."""
-    states = signature.id.startswith("fact.") and "(?P<" in signature.pattern and "rank>" not in signature.pattern
+    states = signature.role == "fact" and signature.kind == "message" and "rank>" not in signature.pattern
+    states = states and ("(?P<" in signature.pattern or bool(signature.states))
     return states or signature.role == "harmless"
 
 
@@ -120,8 +122,8 @@ class Matcher:
             signature = self._signatures[index]
             pattern = _compiled(signature.pattern)
             found = pattern.search(body) or (pattern.search(text) if len(text) > len(body) else None)
-            if found and pattern.groupindex and signature.id.startswith("collective."):
-                hits += [Hit(signature, _groups(each)) for each in pattern.finditer(found.string)]
+            if found and pattern.groupindex and signature.kind == "hang":
+                hits += [Hit(signature, signature.states | _groups(each)) for each in pattern.finditer(found.string)]
             elif found:
-                hits.append(Hit(signature, _groups(found)))
+                hits.append(Hit(signature, signature.states | _groups(found)))
         return hits

@@ -13,9 +13,11 @@ from faultbook.inputs.matching import Hit
 from faultbook.inputs.scanner import Place
 from faultbook.inputs.tracebacks import Raised
 
-EXCEPTION = Signature(id="python.exception", anchors=[], cause="app.exception")
-CUT_OFF = Signature(id="python.traceback", anchors=[], role="consequence")
-INTERRUPT = Signature(id="python.interrupt", anchors=[], role="hint", cause="job.killed", summary="Ctrl-C was pressed.")
+EXCEPTION = Signature(id="python.exception", kind="python", anchors=[], cause="app.exception")
+CUT_OFF = Signature(id="python.traceback", kind="python", anchors=[], role="consequence")
+INTERRUPT = Signature(
+    id="python.interrupt", kind="python", anchors=[], role="hint", cause="job.killed", summary="Ctrl-C was pressed."
+)
 MOST_TEXT = 1500
 STEPS_TO_SURVIVE = 3  # fewer may be a bar that is redrawn as it closes, or other ranks ending their step
 
@@ -27,8 +29,6 @@ _HANDLED = re.compile(
     r"|skipping (?:th\w+ |bad |corrupt\w* )?(?:batch|sample|file|example|item|image|it"
     r"|step(?!, loss scaler|\. attempted))|falling back|recovered|(?:reducing|halving|decreasing) (?:the )?batch)"
 )
-# A program that logs one of these as a warning has caught it. Launchers, NCCL and c10d warn of real failures too.
-CATCHABLE = ("storage.", "memory.gpu_oom", "gpu.driver", "spawn.", "app.exception")
 _WARNED = re.compile(r"\bWARNING\b|\bW\d{4} [\d:. ]+\S+\.py:\d+\]|\bIgnored error|\bWill ignore error")
 
 
@@ -45,6 +45,8 @@ def clue_of(source: str, number: int, line: Line, hit: Hit) -> Clue:
         text=_excerpt(line.text.strip(), signature),
         signature=signature.id,
         role=signature.role,
+        kind=signature.kind,
+        launcher=signature.launcher,
         cause=signature.cause,
         confidence=signature.confidence,
         summary=signature.summary,
@@ -83,6 +85,7 @@ def _from(text: str, start: int) -> str:
 class Interpreter:
     def __init__(self, catalogue: Catalogue) -> None:
         self.matcher = matching.Matcher(catalogue)
+        self._catchable = {cause.id for cause in catalogue.cause if cause.catchable}
         self._looked = 0
         self._shapes: Counter[int] = Counter()
         self._rulings: dict[tuple[str, int | None], dict[str, str] | None] = {}
@@ -114,6 +117,7 @@ class Interpreter:
         if header and careful and not raised and not hearsay:
             clues += _from_header(source, place, self.matcher)
         for clue in clues:
+            clue.catchable = clue.cause in self._catchable
             if clue.role != "fact":
                 _qualify(clue, place, raised, hearsay, careful)
         return clues
@@ -186,15 +190,15 @@ def _training_goes_on(place: Place) -> bool:
 
 def _qualify(clue: Clue, place: Place, raised: Raised | None, hearsay: bool, careful: bool) -> None:
     """Weaken or strengthen a clue by how it was printed."""
-    catchable = clue.signature == CUT_OFF.id or (clue.cause or "").startswith(CATCHABLE)
+    catchable = clue.signature == CUT_OFF.id or clue.catchable
     if catchable and _WARNED.search(place.line.text, 0, 120):
         clue.role, clue.raised = "hint", None
         return
-    if hearsay and not clue.signature.startswith("launcher."):
+    if hearsay and clue.kind != "launcher":
         clue.role = "hint"
         return
     raised = clue.raised = clue.raised or raised
-    if clue.signature.startswith("launcher."):
+    if clue.kind == "launcher":
         clue.fatal = clue.role != "hint"
         return
     clue.handled = bool(_HANDLED.search(place.line.body.lower()) or (raised and raised.ignored))

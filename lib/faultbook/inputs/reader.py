@@ -110,12 +110,12 @@ class Reader:
                     self._failed = False
                     self._new_attempt()
                 kept.append(self.clues.add(clue))
-                if clue.signature.startswith(("launcher.", "exit.")) and self._source not in self.last_words:
+                if clue.kind in ("launcher", "exit") and self._source not in self.last_words:
                     before = [Evidence(self._source, at, line.text[:400]) for at, line in islice(place.earlier(), 2)]
                     self.last_words[self._source] = before[::-1]
                 if clue.signature == AGENT_FAILED:
                     self._note_failure(clue)
-                elif clue.role == "cause" and clue.signature.startswith("collective."):
+                elif clue.role == "cause" and clue.kind == "hang":
                     self._keep_printed(place)
         return kept
 

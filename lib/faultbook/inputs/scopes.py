@@ -57,7 +57,7 @@ class Scopes:
 
 def _inherit(clue: Clue, scope: _Scope) -> None:
     heading = scope.heading
-    if clue.signature.startswith("launcher.") or clue.rank is not None or clue.local_rank is not None:
+    if clue.kind == "launcher" or clue.rank is not None or clue.local_rank is not None:
         return
     clue.rank, clue.local_rank, clue.host = heading.rank, heading.local_rank, clue.host or heading.host
     clue.time, clue.inherited = clue.time or heading.time, True

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from faultbook.version import __version__
 
 SCHEMA = 1
+Conditions = dict[str, str | list[str]]
 
 
 def _now() -> str:
@@ -26,6 +27,12 @@ class Fix(Struct, omit_defaults=True):
 
     text: str
     code: str = ""
+    source: str = ""  # the URL of the upstream page or report behind it
+    id: str = ""  # set where code must find this fix, so that its wording is free to change
+    # What the log must show for the fix to apply, and what it must not show. A list stands for any of its values.
+    when: Conditions = {}
+    unless: Conditions = {}
+    elsewhere: bool = False  # in a finding: the conditions do not hold for this job, so it comes last, folded away
 
 
 class Result(Struct, kw_only=True, tag_field="kind"):

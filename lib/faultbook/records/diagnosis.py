@@ -11,6 +11,17 @@ from faultbook.records.live import Watched
 
 Confidence = Literal["certain", "likely", "possible"]
 Role = Literal["cause", "hint", "consequence", "harmless", "fact"]
+# What kind of line a signature reads:
+#   message   a program's own words
+#   hang      a report about a collective, which the analysis of hangs weighs
+#   launcher  a launcher's report about its workers
+#   exit      an exit status from a shell or a wrapper
+#   python    a traceback or an interrupt that no signature explains
+Kind = Literal["message", "hang", "launcher", "exit", "python"]
+Outcome = Literal["failed", "finished", "no_end"]
+Action = Literal["requeue", "exclude_hosts", "fix_first", "investigate"]
+# Events that were stored without a kind have it as the first part of their signature's id.
+_STORED_KINDS: dict[str, Kind] = {"collective": "hang", "launcher": "launcher", "exit": "exit", "python": "python"}
 LIBRARY_FRAME = re.compile(r"(?:site|dist)-packages|[/\\]lib[/\\]python\d|<frozen ")  # not the user's own code
 
 
@@ -46,7 +57,21 @@ class Event(Struct, kw_only=True, gc=False):
     local_rank: int | None = None
     attempt: int = 0
     count: int = 1  # lines like it, from the same rank, that it stands for
-    fields: dict[str, str] = {}  # the named groups of the signature's pattern
+    fields: dict[str, str] = {}  # the named groups of the signature's pattern, and what it `states`
+    kind: Kind | None = None  # never None once the event is made
+
+    def __post_init__(self) -> None:
+        if self.kind is None:
+            self.kind = _STORED_KINDS.get(self.signature.partition(".")[0], "message")
+
+
+class CodeLine(Struct, kw_only=True):
+    """The innermost frame of the user's own code, for the ranks that share it."""
+
+    ranks: list[int] = []  # empty where the log does not say whose traceback it is
+    file: str
+    line: int
+    function: str = ""
 
 
 class Finding(Struct, kw_only=True):
@@ -65,6 +90,8 @@ class Finding(Struct, kw_only=True):
     notebook: str | None = None
     attempt: int = 0
     details: dict[str, Any] = {}  # figures that the log states, for the class's plots
+    code: list[CodeLine] = []
+    action: Action = "investigate"
     # For hangs only:
     entered: list[int] | None = None
     missing: list[int] | None = None
@@ -86,6 +113,12 @@ class Diagnosis(Result, kw_only=True, tag="diagnosis"):
     # launcher, framework, timeout_s, master, path, nodes, attempts. A key is absent when they do not say.
     facts: dict[str, Any] = {}
     watched: Watched | None = None
+    outcome: Outcome = "no_end"
+    warnings: list[Finding] = []  # what went wrong without ending the job
+
+    def __post_init__(self) -> None:
+        if self.findings:  # a result that was stored without an outcome
+            self.outcome = "failed"
 
     @property
     def hosts(self) -> list[str]:

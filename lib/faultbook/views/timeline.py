@@ -67,16 +67,16 @@ def pictures(diagnosis: Diagnosis) -> list[Block]:
 def _kind(event: Event, best: Finding) -> str:
     if event.role == "cause" and event.cause == best.cause and best.cause not in WAITS:
         return _FAULT
-    if event.signature.startswith(("launcher.", "exit.")):
+    if event.kind in ("launcher", "exit"):
         quoted = best.evidence and (best.evidence[0].source, best.evidence[0].line) == (event.source, event.line)
         return _FAULT if quoted else _ENDED
-    waited = event.role == "consequence" or event.cause in WAITS or event.signature.startswith("collective.")
+    waited = event.role == "consequence" or event.cause in WAITS or event.kind == "hang"
     return _NOTICED if waited else _OTHER
 
 
 def _axis(events: list[Event]) -> tuple[Callable[[Event], float], str, Callable[[float], str]]:
     """Time, if the ranks' own lines have it. Python's tracebacks do not."""
-    own = [event for event in events if not event.signature.startswith("launcher.")] or events
+    own = [event for event in events if event.kind != "launcher"] or events
     times = sorted(event.time for event in events if event.time is not None)
     first_is_timed = next((event for event in own if event.role == "cause"), own[0]).time is not None
     if first_is_timed and times[0] < times[-1]:

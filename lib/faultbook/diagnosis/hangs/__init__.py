@@ -18,6 +18,7 @@ from faultbook.records.dumps import MOST_RANKS, Dump
 from faultbook.records.hangs import WAITS
 from faultbook.units import ranks_text
 
+_NCCL_ERRORS = ("peer.nccl", "peer.nccl_gave_up", "peer.nccl_error")
 _MOST_LOST = 8  # more are listed together
 
 
@@ -31,12 +32,12 @@ def unread_of(dumps: Sequence[Dump], unread: Sequence[Unread] = ()) -> list[Unre
 
 def _is_timeout(event: Event) -> bool:
     stated = event.role == "cause" or "timed_out" in event.fields
-    return stated and event.cause in WAITS and event.signature.startswith("collective.")
+    return stated and event.cause in WAITS and event.kind == "hang"
 
 
 def _clues(events: Sequence[Event], printed: Sequence[Event], facts: Mapping[str, Any], world: int) -> Clues:
     timeouts = list(filter(_is_timeout, events))
-    exits = [event for event in events if event.signature.startswith("launcher.") and "exitcode" in event.fields]
+    exits = [event for event in events if event.kind == "launcher" and "exitcode" in event.fields]
     ended = [event for event in exits if event.fields["exitcode"] in ("-15", "-9")]
     alive = {event.rank for event in (*ended, *named(events, "dump_signal")) if event.rank is not None}
     if exits and facts.get("local_ranks") == world:  # before 2.10, torchrun's table omits the workers that it ended
@@ -46,7 +47,7 @@ def _clues(events: Sequence[Event], printed: Sequence[Event], facts: Mapping[str
         timed_out=bool(timeouts),
         alive=alive if exits else set(),
         whole_log=bool(exits),
-        other_failure=any(e.role == "cause" and not e.signature.startswith("collective.") for e in events),
+        other_failure=any(e.role == "cause" and e.kind != "hang" for e in events),
         on_gloo=bool(named(events, "gloo_timeout", "gloo_closure")),
     )
 
@@ -100,7 +101,7 @@ def explain(
     if went_on(printed, stalls):  # Horovod only warns, and the rank may yet arrive
         passed = set(map(id, stalls))
         events = [event for event in events if id(event) not in passed]
-    mine = [event for event in events if event.signature.startswith("collective.")]
+    mine = [event for event in events if event.kind == "hang"]
     stated_world = facts.get("world_size", 0)
     world = max(stated_world if stated_world < MOST_RANKS else 0, from_dumps.world_size(dumps))
     case = report.Case(_clues(events, printed, facts, world), dumps, facts, printed)
@@ -115,7 +116,7 @@ def explain(
     if barrier := direct.store_barrier(mine, case.clues.other_failure):
         findings.append(barrier)
     # torch takes the process down after any error of NCCL's, not only after a timeout.
-    failed = case.clues.other_failure or any(event.signature.startswith("peer.nccl") for event in events)
+    failed = case.clues.other_failure or any(event.signature in _NCCL_ERRORS for event in events)
     vague = list(filter(_is_timeout, mine)) or ([] if failed else named(mine, "dump_signal", "teardown"))
     if vague and not findings:
         findings.append(direct.stated(vague, world, facts))

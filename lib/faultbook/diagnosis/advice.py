@@ -1,0 +1,124 @@
+"""Fit a finding's fixes to the job: those of the message itself first, and those for other platforms last."""
+
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec import structs
+
+from faultbook.causes.catalogue import Catalogue, Signature
+from faultbook.inputs.clues import Clue
+from faultbook.records.base import Conditions, Fix
+from faultbook.records.diagnosis import Diagnosis, Finding
+
+# What the log shows, such as {"scheduler": {"slurm"}, "torch_version": {"2.4.0"}}.
+Shown = dict[str, set[str]]
+
+_PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)[/\\]")
+_PLACEHOLDER = re.compile(r"<<(\w+)>>")
+_SAFE_TO_PASTE = re.compile(r"[\w/][\w./:@+-]{0,200}", re.ASCII)
+_BOUND = re.compile(r"(<=|>=|<|>|==)\s*(\d+(?:\.\d+)*)")
+_COMPARISONS: dict[str, Callable[[tuple[int, ...], tuple[int, ...]], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+
+
+def complete(diagnosis: Diagnosis, clues: Sequence[Clue], catalogue: Catalogue) -> None:
+    """Give each finding and warning the fixes that fit what the log shows."""
+    signatures = {signature.id: signature for signature in catalogue.signature}
+    for finding in [*diagnosis.findings, *diagnosis.warnings]:
+        own = _clues_of(finding, clues)
+        shown = _shown(finding, diagnosis, own, clues)
+        messages = [signatures[name] for name in dict.fromkeys(clue.signature for clue in own) if name in signatures]
+        _fit_fixes(finding, messages, catalogue[finding.cause].fixes, shown)
+
+
+def _clues_of(finding: Finding, clues: Sequence[Clue]) -> list[Clue]:
+    """Those on the lines that the finding quotes, in its order, and then the others of its cause."""
+    quoted = {(line.source, line.line): at for at, line in reversed(list(enumerate(finding.evidence)))}
+    own = [
+        clue
+        for clue in clues
+        if clue.role not in ("fact", "harmless")
+        and ((clue.source, clue.line) in quoted or (clue.cause, clue.attempt) == (finding.cause, finding.attempt))
+    ]
+    return sorted(own, key=lambda clue: quoted.get((clue.source, clue.line), len(finding.evidence)))
+
+
+def _shown(finding: Finding, diagnosis: Diagnosis, own: Sequence[Clue], clues: Sequence[Clue]) -> Shown:
+    shown: Shown = defaultdict(set)
+    for clue in clues:
+        for name, value in clue.fields.items():
+            shown[name].add(value)
+    for name, fact in diagnosis.facts.items():
+        shown[name].add(str(fact))
+    # The finding's own line overrules the others, so that a placeholder is filled from it.
+    shown |= {name: {value} for clue in reversed(own) for name, value in clue.fields.items() if name != "framework"}
+    shown |= {name: {str(value)} for name, value in finding.details.items() if name != "framework"}
+    frames = [line.body for clue in own[:8] if clue.raised for _, line in clue.raised.frames]
+    shown["package"] = {found[1] for frame in frames if (found := _PACKAGE.search(frame))}
+    return shown
+
+
+def _fit_fixes(finding: Finding, messages: Sequence[Signature], general: Sequence[Fix], shown: Shown) -> None:
+    # Fixes that the analysis worked out for this job and put at the top stay there.
+    worked_out = next((at for at, fix in enumerate(finding.fixes) if fix in general), len(finding.fixes))
+    specific = [fix for signature in messages for fix in signature.fixes]
+    finding.fixes = _fitted([*finding.fixes[:worked_out], *specific, *finding.fixes[worked_out:]], shown)
+    futile = _fitted([*(fix for signature in messages for fix in signature.futile), *finding.futile], shown)
+    finding.futile = [fix for fix in futile if not fix.elsewhere]
+
+
+def _fitted(fixes: Iterable[Fix], shown: Shown) -> list[Fix]:
+    """Those that apply, and then those that do not. Of several that apply and share an id, the first is kept."""
+
+    def filled(text: str) -> str:
+        return _PLACEHOLDER.sub(lambda found: _value(found[1], shown), text)
+
+    kept: dict[str, Fix] = {}
+    for fix in sorted(fixes, key=lambda fix: not _applies(fix, shown)):
+        fitted = structs.replace(fix, text=filled(fix.text), code=filled(fix.code), elsewhere=not _applies(fix, shown))
+        kept.setdefault(fix.id if fix.id and not fitted.elsewhere else fitted.text + fitted.code, fitted)
+    return list(kept.values())
+
+
+def _value(name: str, shown: Shown) -> str:
+    """A log is untrusted and a fix gets pasted into a shell, so only a plain word or path is taken from it."""
+    values = shown.get(name, set())
+    return min(values) if len(values) == 1 and _SAFE_TO_PASTE.fullmatch(min(values)) else name.upper()
+
+
+def _applies(fix: Fix, shown: Shown) -> bool:
+    return all(_holding(fix.when, shown)) and not any(_holding(fix.unless, shown))
+
+
+def _holding(conditions: Conditions, shown: Shown) -> list[bool]:
+    return [
+        any(
+            _matches(value, each)
+            for value in shown.get(name, ())
+            for each in ([wanted] if isinstance(wanted, str) else wanted)
+        )
+        for name, wanted in conditions.items()
+    ]
+
+
+def _matches(value: str, wanted: str) -> bool:
+    """`wanted` is a word, or bounds such as ">=2.0,<2.4". A version is compared in as many parts as its bound has."""
+    bounds = _BOUND.findall(wanted)
+    if not bounds:
+        return value.lower() == wanted.lower()
+    version = _parts(value)
+    return bool(version) and all(
+        _COMPARISONS[sign](version[: len(_parts(bound))], _parts(bound)) for sign, bound in bounds
+    )
+
+
+def _parts(version: str) -> tuple[int, ...]:
+    found = re.match(r"\d{1,18}(?:\.\d{1,18})*", version)
+    return tuple(map(int, found[0].split("."))) if found else ()
