@@ -28,9 +28,9 @@ def show(result: Result, as_json: bool) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def show_triage(paths: list[str], as_json: bool) -> int:
+def show_triage(paths: list[str], as_json: bool, *, hung: bool = False) -> int:
     from faultbook.diagnosis.pipeline import triage
 
-    diagnosis = triage(*paths, progress=progress)
+    diagnosis = triage(*paths, progress=progress, hung=hung)
     show(diagnosis, as_json)
     return 1 if diagnosis.findings else 0

@@ -16,11 +16,14 @@ from faultbook.records.diagnosis import Diagnosis, Event, Finding
 _MOST_EVENTS, _FULL_EVENTS, _BRIEF_TEXT = 10_000, 300, 80
 
 
-def triage(*paths: PathLike, text: Text | None = None, progress: Callable[[str], None] | None = None) -> Diagnosis:
+def triage(
+    *paths: PathLike, text: Text | None = None, progress: Callable[[str], None] | None = None, hung: bool = False
+) -> Diagnosis:
     """Name the first cause of a job's failure, and its rank.
 
     `paths` are logs, folders, globs, Flight Recorder dumps, a record of `faultbook watch`, or `-` for stdin.
     `text` is a log's content, or files' contents by name. `progress` is told how a long read is going.
+    `hung` says that the job is stuck, so that a log with no error gets a finding, chosen by where it stops.
     """
     catalogue = load_catalogue()
     intake = take_in(paths, text, catalogue, progress)
@@ -45,6 +48,10 @@ def triage(*paths: PathLike, text: Text | None = None, progress: Callable[[str],
         from faultbook.diagnosis.measured import weigh_all
 
         diagnosis.findings, diagnosis.watched = weigh_all(findings, intake.records, stated)
+    if hung and not diagnosis.findings:
+        diagnosis.findings = [
+            catalogue["job.stalled"].finding("possible", "The job is stuck, and its log shows no error.")
+        ]
     for finding in diagnosis.findings:
         if finding.cause == "memory.gpu_oom":
             from faultbook.classes.memory.gpu_oom import annotate

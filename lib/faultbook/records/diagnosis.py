@@ -1,7 +1,7 @@
 """What the logs say about the job, at the time that it ran."""
 
 import re
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from msgspec import Struct
 
@@ -104,6 +104,23 @@ class Finding(Struct, kw_only=True):
         return self.cause, [line.text for line in self.evidence[:1]]
 
 
+class JobFacts(TypedDict, total=False):
+    """What the logs state about the job. A key is absent when they do not say."""
+
+    world_size: int
+    local_ranks: int
+    nodes: int
+    attempts: int
+    launcher: str
+    framework: str
+    torch_version: str
+    nccl_version: str
+    transport: str
+    timeout_s: float
+    master: str
+    path: str
+
+
 class Diagnosis(Result, kw_only=True, tag="diagnosis"):
     findings: list[Finding]
     unread: list[Unread] = []
@@ -114,6 +131,10 @@ class Diagnosis(Result, kw_only=True, tag="diagnosis"):
     facts: dict[str, Any] = {}
     watched: Watched | None = None
     outcome: Outcome = "no_end"
+    outcome_reason: str = ""  # one sentence
+    # With no finding: the line that says that the job finished, or the last lines of a log that merely stops.
+    last_lines: list[Evidence] = []
+    unknown_errors: list[Evidence] = []  # lines near the end that read like errors, and that no signature knows
     warnings: list[Finding] = []  # what went wrong without ending the job
 
     def __post_init__(self) -> None:
