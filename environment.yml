@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - charset-normalizer>=3.3
   - hatchling
   - ipywidgets>=8.1
   - jupyterlab>=4.2
@@ -20,6 +21,6 @@ dependencies:
   - py-spy>=0.4
   - python-hyperscan>=0.7.8
   - pytorch>=2.0
-  - rich>=13
   - typer>=0.12
+  - xopen>=2
   - zstandard>=0.22

@@ -27,6 +27,7 @@ class Cause(Struct, kw_only=True, forbid_unknown_fields=True):
     confirm: str = ""
     notebook: str | None = None
     action: Action = "investigate"
+    machine: bool = False  # one bad host can produce it, so it counts against the hosts of a job that fails of it
     catchable: bool = False  # programs catch this error and go on, so one that is logged as a warning proves nothing
     after_crash: bool = False  # a restart may die of it because of the crash before it
 
@@ -142,11 +143,15 @@ def _keep_traits(site: Catalogue, earlier: Catalogue) -> None:
     """A site rewords an entry or its advice. How reasoning treats the entry stays, unless the site sets that too."""
     signatures = {signature.id: signature for signature in earlier.signature}
     for signature in site.signature:
-        if (old := signatures.get(signature.id)) and signature.kind == "message":
+        if (old := signatures.get(signature.id)) and signature.cause == old.cause:
+            signature.states = old.states | signature.states
+        if old and signature.kind == "message":
             signature.kind, signature.launcher = old.kind, old.launcher
     causes = {cause.id: cause for cause in earlier.cause}
     for cause in site.cause:
         if replaced := causes.get(cause.id):
+            cause.action = replaced.action if cause.action == "investigate" else cause.action
+            cause.machine |= replaced.machine
             cause.catchable |= replaced.catchable
             cause.after_crash |= replaced.after_crash
 

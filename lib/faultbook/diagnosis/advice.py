@@ -1,4 +1,4 @@
-"""Fit a finding's fixes to the job: those of the message itself first, and those for other platforms last."""
+"""What to do about a finding: the fixes that fit this job, and the action that a scheduler can take."""
 
 import operator
 import re
@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec import structs
 
 from faultbook.causes.catalogue import Catalogue, Signature
+from faultbook.diagnosis import user_code
 from faultbook.inputs.clues import Clue
 from faultbook.records.base import Conditions, Fix
-from faultbook.records.diagnosis import Diagnosis, Finding
+from faultbook.records.diagnosis import Action, Diagnosis, Finding
 
 # What the log shows, such as {"scheduler": {"slurm"}, "torch_version": {"2.4.0"}}.
 Shown = dict[str, set[str]]
 
 _PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)[/\\]")
+_SIGNAL_REASONS = {"HUP": "hangup", "1": "hangup", "Hangup": "hangup", "INT": "interrupt", "2": "interrupt"}
 _PLACEHOLDER = re.compile(r"<<(\w+)>>")
 _SAFE_TO_PASTE = re.compile(r"[\w/][\w./:@+-]{0,200}", re.ASCII)
 _BOUND = re.compile(r"(<=|>=|<|>|==)\s*(\d+(?:\.\d+)*)")
@@ -29,13 +31,43 @@ _COMPARISONS: dict[str, Callable[[tuple[int, ...], tuple[int, ...]], bool]] = {
 
 
 def complete(diagnosis: Diagnosis, clues: Sequence[Clue], catalogue: Catalogue) -> None:
-    """Give each finding and warning the fixes that fit what the log shows."""
+    """Give each finding and warning the user's line, its action, and the fixes that fit what the log shows."""
     signatures = {signature.id: signature for signature in catalogue.signature}
     for finding in [*diagnosis.findings, *diagnosis.warnings]:
         own = _clues_of(finding, clues)
+        if finding.cause == "job.killed":
+            finding.details["reason"] = _reason_of_kill(finding, own)
+        finding.code = finding.code or user_code.of(finding, own, clues)
         shown = _shown(finding, diagnosis, own, clues)
         messages = [signatures[name] for name in dict.fromkeys(clue.signature for clue in own) if name in signatures]
         _fit_fixes(finding, messages, catalogue[finding.cause].fixes, shown)
+        finding.action = _action(finding, messages)
+
+
+def _reason_of_kill(finding: Finding, own: Sequence[Clue]) -> str:
+    """A scheduler's own word counts for more than the signal that it then sent."""
+    said = [finding.details, *(clue.fields for clue in own)]
+    stated = [str(fields["reason"]) for fields in said if "reason" in fields]
+    signals = [str(fields.get(name, "")).removeprefix("SIG") for fields in said for name in ("signal", "received")]
+    implied = [_SIGNAL_REASONS[signal] for signal in signals if signal in _SIGNAL_REASONS]
+    pressed = ["interrupt" for clue in own if clue.kind == "python" and clue.cause == "job.killed"]
+    return min(stated, key=lambda reason: reason == "cancelled") if stated else [*implied, *pressed, "unknown"][0]
+
+
+def _action(finding: Finding, messages: Sequence[Signature]) -> Action:
+    action = (messages[0].action if messages else None) or finding.action
+    if finding.cause == "job.killed":
+        reason = finding.details["reason"]
+        # A job that hangs meets its time limit too, and would only hang again.
+        if reason == "preempted" or (reason == "time_limit" and finding.details.get("progressing")):
+            action = "requeue"
+        elif reason == "node_failure":
+            action = "exclude_hosts" if finding.hosts else "requeue"
+        elif reason == "hangup":
+            action = "fix_first"
+    if finding.confidence == "possible" or (action == "exclude_hosts" and not finding.hosts):
+        return "investigate"
+    return action
 
 
 def _clues_of(finding: Finding, clues: Sequence[Clue]) -> list[Clue]:

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from faultbook.records.diagnosis import LIBRARY_FRAME, Diagnosis, Evidence, Finding
+from faultbook.records.base import Fix
+from faultbook.records.diagnosis import CodeLine, Diagnosis, Evidence, Finding
 from faultbook.units import counted, listed, ranks_text, size_text
 from faultbook.views import hangs
-from faultbook.views.blocks import Banner, Block, Details, Heading, Items, Link, Quote, Table, Text
+from faultbook.views.blocks import Banner, Block, Code, Details, Heading, Items, Link, Quote, Table, Text
 
-_DECISIVE, _QUOTED_CHARACTERS, _UNREAD_SHOWN = 3, 400, 8
+_DECISIVE, _QUOTED_CHARACTERS, _UNREAD_SHOWN, _FIXES_SHOWN = 3, 400, 8, 4
+_PATH = re.compile(r"(?<![\w<])(?:/[\w.@+-]+){2,}/")
 _FRAME = re.compile(r'File "[^"]+", line \d|^│ \S+:\d+ in |^(?:File \S+:\d+|Cell In)')
 
 
@@ -17,6 +19,7 @@ def blocks(diagnosis: Diagnosis) -> list[Block]:
         return verdict(diagnosis) + evidence(diagnosis)
     best = diagnosis.findings[0]
     page = [*verdict(diagnosis), Heading("Why"), *evidence(diagnosis), Heading("What to do"), *advice(best)]
+    page += _search_text(diagnosis)
     if best.notebook:
         page.append(Link(f"Measure and reproduce it in {best.notebook} (`faultbook lab`).", best.notebook))
     return page
@@ -24,19 +27,40 @@ def blocks(diagnosis: Diagnosis) -> list[Block]:
 
 def verdict(diagnosis: Diagnosis, next_steps: Sequence[Block] = ()) -> list[Block]:
     if not diagnosis.findings:
-        return [_all_clear(diagnosis)]
+        return [_all_clear(diagnosis), *_warnings(diagnosis)]
     best = diagnosis.findings[0]
-    where = _where(best)
     banner = Banner(
         "bad" if best.confidence != "possible" else "warn",
         "failed" if best.cause == "unknown" else best.confidence,
-        f"{best.title or best.cause}{f', on {where}' if where else ''} ({best.cause})",
+        _headline(best),
         best.summary,
     )
-    lines, frames = _lines_and_frames(best)
-    own = [frame for frame in frames if not LIBRARY_FRAME.search(frame.text)]
-    shown = [*own[-1:], *lines[:_DECISIVE]] if best.cause == "app.exception" else lines[:_DECISIVE]
-    return [banner, *hangs.answers(best), *next_steps, *([_quote(shown)] if shown else [])]
+    shown = _lines_and_frames(best)[0][:_DECISIVE]
+    page = [banner, *hangs.answers(best), *_code(best), *next_steps, *([_quote(shown)] if shown else [])]
+    return page + _warnings(diagnosis)
+
+
+def _code(finding: Finding) -> list[Block]:
+    def place(line: CodeLine) -> str:
+        who = f"{ranks_text(line.ranks)} at " if line.ranks else ""
+        return f"{who}`{line.file}:{line.line}`" + (f" in `{line.function}`" if line.function else "")
+
+    return [Text(f"In your code: {'; '.join(map(place, finding.code))}.")] if finding.code else []
+
+
+def _warnings(diagnosis: Diagnosis) -> list[Block]:
+    page: list[Block] = []
+    for warning in diagnosis.warnings:
+        quoted = [_quote(warning.evidence[:_DECISIVE])] if warning.evidence else []
+        more = [*_reasoning(warning), *advice(warning)]
+        page += [Banner("warn", "warning", _headline(warning), warning.summary), *_code(warning), *quoted]
+        page.append(Details("What it means, and what to do", more, in_text=not diagnosis.findings))
+    return page
+
+
+def _headline(finding: Finding) -> str:
+    where = _where(finding)
+    return f"{finding.title or finding.cause}{f', on {where}' if where else ''} ({finding.cause})"
 
 
 def _all_clear(diagnosis: Diagnosis) -> Banner:
@@ -86,12 +110,36 @@ def _reasoning(finding: Finding) -> list[Block]:
 
 
 def advice(finding: Finding) -> list[Block]:
-    page: list[Block] = [Items([(fix.text, fix.code) for fix in finding.fixes], ordered=True)]
+    fitting = [fix for fix in finding.fixes if not fix.elsewhere]
+    page: list[Block] = [_fixes(fitting[:_FIXES_SHOWN], ordered=True)]
+    if more := fitting[_FIXES_SHOWN:]:
+        page.append(Details(f"{counted(len(more), 'more thing')} to try", [_fixes(more)], in_text=True))
+    if elsewhere := [fix for fix in finding.fixes if fix.elsewhere]:
+        page.append(Details("For other frameworks, platforms and versions", [_fixes(elsewhere)]))
     if finding.confirm:
         page.append(Text(f"To confirm: {finding.confirm}"))
     if finding.futile:
-        page += [Heading("What does not work"), Items([(fix.text, fix.code) for fix in finding.futile])]
+        page += [Heading("What does not work"), _fixes(finding.futile)]
     return page
+
+
+def _fixes(fixes: Sequence[Fix], ordered: bool = False) -> Items:
+    return Items([(fix.text + (f" ({fix.source})" if fix.source else ""), fix.code) for fix in fixes], ordered)
+
+
+def _search_text(diagnosis: Diagnosis) -> list[Block]:
+    """For an error that the catalogue does not know: its words and the versions, without this job's own paths."""
+    best = diagnosis.findings[0]
+    if "exception" not in best.details or best.cause not in ("app.exception", "unknown"):
+        return []
+    message = _PATH.sub("", str(best.details.get("message", "")))[:200]
+    versions = [
+        f"{name.removesuffix('_version')} {value}"
+        for name, value in diagnosis.facts.items()
+        if name.endswith("_version")
+    ]
+    words = " ".join([f"{best.details['exception']}:", *message.split(), *versions])
+    return [Text("To search for it:"), Code(words)]
 
 
 def _lines_and_frames(finding: Finding) -> tuple[list[Evidence], list[Evidence]]:
