@@ -9,7 +9,7 @@ drills/      drills.toml, and a job for each drill
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -70,6 +70,7 @@ class FailureClass(Struct, kw_only=True, frozen=True):
     probe: Callable[[], Probe]
     plots: Callable[[], Plots]
     preflight_order: int  # quick probes run first, so that a node which dies leaves the most results behind
+    preflight_values: Mapping[str, object] = {}  # options that preflight sets itself, and so does not offer
     limits: Sequence[Limit] = ()
 
     @property
