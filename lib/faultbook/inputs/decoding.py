@@ -1,12 +1,15 @@
 """Turn a file's bytes into chunks of plain UTF-8, with every line still at its own number."""
 
 import codecs
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import BinaryIO
 
+from faultbook.errors import FaultbookError
+from faultbook.files import PathLike
 from faultbook.inputs import layouts
 from faultbook.units import GIB, KIB, MIB, size_text
 
@@ -192,3 +195,14 @@ def text_chunks(stream: Stream) -> Iterator[bytes]:
         head = head.replace(_NO_BREAK_SPACE, b" ")
         chunks = (chunk.replace(_NO_BREAK_SPACE, b" ") for chunk in chunks)
     return layouts.unwrapped(head, _uncoloured(layouts.without_envelopes(head, _checked(chunks))))
+
+
+def text_lines(path: PathLike) -> Iterator[str]:
+    """A file's lines without their ends, read as triage reads them. `FaultbookError` says why it cannot be read."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            for chunk in layouts.whole_lines(text_chunks(Stream(file))):
+                text = chunk.decode(errors="replace").replace("\ufeff", "").removesuffix("\n")
+                yield from (line.rstrip("\r") for line in text.split("\n"))
+    except (OSError, Unreadable) as error:
+        raise FaultbookError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error

@@ -36,7 +36,7 @@ class _Entry(msgspec.Struct):
 _entry = msgspec.json.Decoder(_Entry).decode
 
 
-def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Chunks that end with a line, unless it is longer than any that was taken apart."""
     rest = b""
     for chunk in chunks:
@@ -49,8 +49,8 @@ def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
 def without_envelopes(head: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Docker's JSON lines become CRI lines, and CRI's partial lines become whole."""
     if _DOCKER.search(head):
-        return _rejoined(b"\n".join(map(_as_cri, chunk.split(b"\n"))) for chunk in _whole_lines(chunks))
-    return _rejoined(_whole_lines(chunks)) if _CRI.search(head) else chunks
+        return _rejoined(b"\n".join(map(_as_cri, chunk.split(b"\n"))) for chunk in whole_lines(chunks))
+    return _rejoined(whole_lines(chunks)) if _CRI.search(head) else chunks
 
 
 def _as_cri(line: bytes) -> bytes:
@@ -128,7 +128,7 @@ def _wrapping(head: bytes) -> tuple[int, bool] | None:
 
 def unwrapped(head: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
     wrapping = _wrapping(head)
-    return _unwrapped(_whole_lines(chunks), *wrapping) if wrapping else chunks
+    return _unwrapped(whole_lines(chunks), *wrapping) if wrapping else chunks
 
 
 def _unwrapped(chunks: Iterator[bytes], width: int, at_words: bool) -> Iterator[bytes]:
