@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import psutil
 from msgspec import Struct
@@ -27,8 +27,10 @@ from faultbook.workers import MARK
 from faultbook.workers.supervisor import GRACE_S, without_openmp_litter
 
 Progress = Callable[[str], None]
+Launcher = str | Sequence[str]  # a command line, or its words
+T = TypeVar("T")
 
-# A thread gets no KeyboardInterrupt. One that sets this is given one by `run`, once the event is set.
+# Ctrl-C reaches only the main thread. Another thread puts an event here, and `run` interrupts it when that is set.
 stop_request: ContextVar[threading.Event | None] = ContextVar("stop_request", default=None)
 
 _TAG = "FAULTBOOK_CHILD"
@@ -55,12 +57,20 @@ class Place(Struct, frozen=True):
     launcher: str = ""
 
     @classmethod
-    def chosen(cls, python: PathLike | None = None, launcher: str | None = None) -> "Place":
+    def chosen(cls, python: PathLike | None = None, launcher: Launcher | None = None) -> "Place":
         """What the caller gave, or else FAULTBOOK_PYTHON and FAULTBOOK_LAUNCHER."""
-        return cls(
-            os.environ.get("FAULTBOOK_PYTHON", "") if python is None else str(python),
-            os.environ.get("FAULTBOOK_LAUNCHER", "") if launcher is None else launcher,
-        )
+        python = os.environ.get("FAULTBOOK_PYTHON", "") if python is None else python
+        launcher = os.environ.get("FAULTBOOK_LAUNCHER", "") if launcher is None else launcher
+        if not isinstance(python, str | os.PathLike) or "\0" in str(python):
+            raise FaultbookError(f"python must be the path of an interpreter, not {python!r}")
+        line: object = launcher
+        if isinstance(launcher, list | tuple) and all(isinstance(w, str | int | os.PathLike) for w in launcher):
+            line = shlex.join(map(str, launcher))
+        if not isinstance(line, str) or "\0" in line:
+            raise FaultbookError(
+                f"launcher must be a command such as 'srun -w node7', or a list of its words, not {launcher!r}"
+            )
+        return cls(str(python).strip().strip("'\""), line.strip())
 
     def command(self, *arguments: str) -> list[str]:
         prefix = split_command(self.launcher, "the launcher")
@@ -169,11 +179,11 @@ def run(
     return Finished(-9 if child.returncode is None else child.returncode, output.decode(errors="replace"), timed_out)
 
 
-class Reading(Struct, kw_only=True):
-    """What a worker reported. Without `readings`, `problem` says why, in words fit for a check's summary."""
+class Reading(Struct, Generic[T], kw_only=True):
+    """What a worker reported. `T` is what its `read` returns. Without `readings`, `problem` says why."""
 
     host: str
-    readings: Any = None
+    readings: T | None = None
     problem: str = ""
     timed_out: bool = False
     messages: list[dict[str, Any]] = []  # all that it emitted, in order
@@ -204,13 +214,13 @@ def run_worker(
     place: Place,
     progress: Progress | None = None,
     modules: Sequence[str] = (),
-) -> Reading:
+) -> Reading[Any]:
     """Call `workers/<name>.py: read(**arguments)` at `place`, where faultbook need not be installed.
 
     The source travels in the command line, since `docker exec` forwards neither stdin nor the environment.
     `modules` names single-file dependencies to send with it.
     """
-    reading = Reading(host=socket.gethostname())
+    reading: Reading[Any] = Reading(host=socket.gethostname())
     if sys.platform != "linux" and not place.launcher:
         reading.problem = "probes need Linux: set FAULTBOOK_LAUNCHER, or open results saved by `faultbook probe --json`"
         return reading
@@ -219,6 +229,8 @@ def run_worker(
         try:
             message = json.loads(line.partition(MARK)[2])
         except ValueError:
+            return
+        if not isinstance(message, dict):
             return
         reading.messages.append(message)
         reading.versions |= message.get("versions", {})

@@ -1,15 +1,16 @@
 """`probe`, and what the probes of all classes share in turning readings into checks."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from faultbook.children import Place, Progress
+from faultbook.children import Launcher, Place, Progress
 from faultbook.classes import class_named
+from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
-from faultbook.options import resolve
+from faultbook.options import Option, resolve
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Checks, Status
 
@@ -18,7 +19,7 @@ def probe(
     name: str,
     *,
     python: PathLike | None = None,
-    launcher: str | None = None,
+    launcher: Launcher | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Checks:
@@ -33,6 +34,40 @@ def probe(
     result = Checks(checks=module.judge(reading, values), probe=name, options=values)
     result.versions |= reading.versions
     return result
+
+
+def can_rejudge(option: Option) -> bool:
+    """Whether saved measurements can be judged for another value of it. The others change what is measured."""
+    return bool(option.slider) or option.name == "kernel_log"
+
+
+def rejudge(name: str, result: Checks, given: Mapping[str, object]) -> Checks:
+    """The checks of one class in `result`, judged for the `given` options. One that cannot be honoured is refused."""
+    module = class_named(name).probe()
+    asked = resolve(module.OPTIONS, given)
+    # Preflight's `path` is not that of every class, so only the job's size is taken from another probe's options.
+    kept = [option.name for option in module.OPTIONS if result.probe == name or option.slider]
+    values = resolve(module.OPTIONS, {key: result.options.get(key) for key in kept})
+    for option in module.OPTIONS:
+        if option.name not in given or asked[option.name] == values[option.name]:
+            continue
+        if not can_rejudge(option):
+            raise FaultbookError(
+                f"{option.name}={given[option.name]} needs a new measurement, so it cannot be applied to saved results:"
+                f" run `faultbook probe {name} --{option.name.replace('_', '-')} ...` on that machine"
+            )
+        values[option.name] = asked[option.name]
+    by_host: dict[str, list[Check]] = {}
+    for check in result.of_class(name):
+        by_host.setdefault(check.host, []).append(check)
+    checks = [check for own in by_host.values() for check in module.reconsider(own, values)]
+    return structs.replace(result, checks=checks, probe=name, options=values)
+
+
+def with_measured_sizes(fixes: Sequence[Fix], checks: Iterable[Check]) -> list[Fix]:
+    """The catalogue's fixes, where each that a check has computed (it has the same `id`) takes the computed lines."""
+    computed = {fix.id: fix for check in checks for fix in check.fixes if fix.id}
+    return [structs.replace(fix, code=computed[fix.id].code) if fix.id in computed else fix for fix in fixes]
 
 
 class Verdict(Struct):

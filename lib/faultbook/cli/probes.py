@@ -16,7 +16,7 @@ from faultbook.records.checks import Checks
 _METAVARS = {"count": "N", "size": "SIZE", "seconds": "SECONDS", "text": "TEXT", "path": "PATH"}
 
 
-def _parameter(option: Option) -> Parameter:
+def flag_for(option: Option) -> Parameter:
     flag = f"--{option.name.replace('_', '-')}"
     if option.kind == "flag":
         annotation: Any = Annotated[bool | None, typer.Option(flag, help=option.help)]
@@ -40,7 +40,7 @@ def checks_command(options: Sequence[Option], measure: Callable[..., Checks]) ->
         return 1 if objections else 0
 
     parameters = [
-        *map(_parameter, options),
+        *map(flag_for, options),
         Parameter("require", Parameter.KEYWORD_ONLY, default="", annotation=Require),
         Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=AsJson),
     ]

@@ -22,5 +22,6 @@ CLASS = FailureClass(
     probe=_probe,
     plots=_plots,
     preflight_order=6,
+    preflight_values={"children": 1},
     limits=[Limit("fd.spawn", "limit", "Open files")],
 )

@@ -6,6 +6,7 @@ from faultbook.children import Place, Progress, Reading, run_worker
 from faultbook.options import Option, Values
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Status
+from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import counted
 
 DEADLINE_S = 180  # mostly imports of torch, which are slow from a network mount
@@ -45,7 +46,11 @@ _FILE_SYSTEM = Fix(
 )
 
 
-def read(values: Values, place: Place, progress: Progress | None) -> Reading:
+def values_from_log(diagnosis: Diagnosis) -> Values:
+    return {}
+
+
+def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any]:
     return run_worker("fds", values, deadline_s=DEADLINE_S, place=place, progress=progress)
 
 
@@ -61,7 +66,7 @@ def _raise_limit(found: dict[str, Any], tensors: int) -> Fix:
     )
 
 
-def judge(reading: Reading, values: Values) -> list[Check]:
+def judge(reading: Reading[Any], values: Values) -> list[Check]:
     why = reading.problem if reading.readings is None else reading.readings.get("why")
     if why:
         return [Check(id="fd.spawn", host=reading.host, status="not_measured", summary=why)]

@@ -11,6 +11,7 @@ from faultbook.options import Option, Values
 from faultbook.probes import Verdict, as_checks, sentence, unmeasured
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Status
+from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import counted, duration_text, listed
 from faultbook.workers.devices import permitted
 
@@ -48,7 +49,11 @@ def _ours(found: dict[str, Any]) -> list[int]:
     return list(found.get("visible", ()))
 
 
-def read(values: Values, place: Place, progress: Progress | None) -> Reading:
+def values_from_log(diagnosis: Diagnosis) -> Values:
+    return {}
+
+
+def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any]:
     """Two workers, so that a GPU that hangs under load cannot take NVML's readings with it."""
     shared: dict[str, Any] = {"place": place, "progress": progress, "modules": ["pynvml"]}
     reading = run_worker("gpu", {"kernel_log": values["kernel_log"]}, deadline_s=60, **shared)
@@ -158,7 +163,7 @@ def _with_gpus(found: dict[str, Any], ranks: int) -> dict[str, Verdict]:
     return verdicts
 
 
-def judge(reading: Reading, values: Values) -> list[Check]:
+def judge(reading: Reading[Any], values: Values) -> list[Check]:
     if reading.readings is None:
         return as_checks(reading.host, unmeasured(_IDS, reading.problem))
     found = reading.readings

@@ -8,6 +8,7 @@ from faultbook.options import Option, Values
 from faultbook.probes import Verdict, as_checks, not_applicable, sentence, unmeasured
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check
+from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import GIB, counted, listed, size_text
 from faultbook.workers.devices import IN_USE_BYTES
 
@@ -25,7 +26,11 @@ _IDS = ("memory.host", "memory.limit", "memory.oom_kills", "memory.model_load", 
 _SHORT_SHARE = 0.1  # less than this share left, and the next peak may not fit
 
 
-def read(values: Values, place: Place, progress: Progress | None) -> Reading:
+def values_from_log(diagnosis: Diagnosis) -> Values:
+    return {}
+
+
+def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any]:
     return run_worker("memory", {}, deadline_s=30, place=place, progress=progress, modules=["pynvml"])
 
 
@@ -168,7 +173,7 @@ def _gpu(cards: list[dict[str, Any]], no_gpu: str) -> Verdict:
     return Verdict("warn", f"{listed(map(_holders, held), 3, '; ')}.", {"gpus": gpus}, [fix])
 
 
-def judge(reading: Reading, values: Values) -> list[Check]:
+def judge(reading: Reading[Any], values: Values) -> list[Check]:
     if reading.readings is None:
         return as_checks(reading.host, unmeasured(_IDS, reading.problem))
     found = reading.readings

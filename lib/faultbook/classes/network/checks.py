@@ -13,6 +13,7 @@ from faultbook.options import Option, Values
 from faultbook.probes import Verdict, as_checks, not_applicable, release, unmeasured
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check
+from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import duration_text, listed
 
 # `master` takes no value from a log: a log is untrusted, and this is the one address that the probe contacts.
@@ -20,6 +21,7 @@ OPTIONS = (
     Option(
         "master", "text", None, "HOST[:PORT] to connect to once; the port defaults to 29500. Else nothing is contacted."
     ),
+    Option("port", "count", None, "A port that the job must listen on here. Default: the master's.", 1, 65535),
 )
 _IDS = tuple(
     f"network.{name}"
@@ -36,6 +38,7 @@ _IDS = tuple(
     )
 )
 _DEFAULT_PORT = 29500
+_LOGGED_PORT = re.compile(r"(?:\bport:? |bind to \S*:|bind on address \('[^']*', )(\d{1,5})\b")
 _NO_MASTER = "No master was given (`--master HOST[:PORT]`)."
 _ADDRESS = re.compile(
     r"(?:\[(?P<bracketed>[\da-f:.]+(?:%[\w.-]+)?)\]|(?P<name>\w[\w.-]*))(?::(?P<port>\d{1,5}))?"
@@ -54,9 +57,19 @@ def endpoint(master: str | None) -> tuple[str | None, int]:
     return match["bracketed"] or match["name"] or match["bare"], port
 
 
-def read(values: Values, place: Place, progress: Progress | None) -> Reading:
+def values_from_log(diagnosis: Diagnosis) -> Values:
+    """The port that the job could not listen on."""
+    lines = [line.text for f in diagnosis.findings if f.cause == "rendezvous.port_in_use" for line in f.evidence]
+    lines += [event.text for event in diagnosis.events if event.cause == "rendezvous.port_in_use"]
+    ports = [int(match[1]) for line in lines if (match := _LOGGED_PORT.search(line))]
+    return next(({"port": port} for port in ports if 0 < port < 65536), {})
+
+
+def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any]:
     host, port = endpoint(values["master"])
-    return run_worker("network", {"host": host, "port": port}, deadline_s=45, place=place, progress=progress)
+    return run_worker(
+        "network", {"host": host, "port": values["port"] or port}, deadline_s=45, place=place, progress=progress
+    )
 
 
 def _resolve(master: dict[str, Any] | None) -> Verdict:
@@ -154,7 +167,7 @@ def _hostname(own: dict[str, Any], interfaces: list[dict[str, Any]]) -> Verdict:
     return Verdict("warn", summary, measured, [fix])
 
 
-def judge(reading: Reading, values: Values) -> list[Check]:
+def judge(reading: Reading[Any], values: Values) -> list[Check]:
     if reading.readings is None:
         return as_checks(reading.host, unmeasured(_IDS, reading.problem))
     found = reading.readings

@@ -1,6 +1,7 @@
 """Compare /dev/shm with what the job needs, and time copies through it."""
 
 import errno
+import re
 import shlex
 from typing import Any
 
@@ -10,12 +11,14 @@ from faultbook.errors import FaultbookError
 from faultbook.options import Option, Values
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Status
+from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import GIB, MIB, counted, rate_text, size_text
 
 DEFAULT_PATH = "/dev/shm"
 # Without a GPU to count, one rank would pass Docker's 64 MiB. Four is the smallest common node that cannot start on it.
 ASSUMED_RANKS = 4
 DEADLINE_S = 90
+_LOADER_WORKER = re.compile(r"DataLoader worker(?: process (\d{1,3})\b)?|bus error encountered in worker")
 
 OPTIONS = (
     Option("path", "path", DEFAULT_PATH, "The shared-memory folder.", env="FAULTBOOK_SHM_PATH"),
@@ -59,7 +62,15 @@ OPTIONS = (
 )
 
 
-def read(values: Values, place: Place, progress: Progress | None) -> Reading:
+def values_from_log(diagnosis: Diagnosis) -> Values:
+    """The DataLoader workers that the log proves. They are numbered from 0, and one that died may have no number."""
+    lines = [event.text for event in diagnosis.events]
+    lines += [line.text for finding in diagnosis.findings for line in finding.evidence]
+    numbers = [int(match[1] or 0) for line in lines if (match := _LOADER_WORKER.search(line))]
+    return {"workers": max(numbers) + 1} if numbers else {}
+
+
+def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any]:
     estimates.parse_nccl_version(values["nccl_version"])
     path = values["path"]
     reading = run_worker(
@@ -186,7 +197,7 @@ def _pinned(host: str, found: dict[str, Any]) -> Check:
     return check
 
 
-def judge(reading: Reading, values: Values) -> list[Check]:
+def judge(reading: Reading[Any], values: Values) -> list[Check]:
     host = reading.host
     if reading.readings is None:
         unmeasured = Check(id="shm.capacity", host=host, status="not_measured", summary=reading.problem)

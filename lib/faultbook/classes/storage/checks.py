@@ -11,6 +11,7 @@ from faultbook.classes.storage.mounts import MountKind, kind_of
 from faultbook.errors import FaultbookError
 from faultbook.options import Option, Values
 from faultbook.records.checks import Check, Status
+from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import GIB, MIB, duration_text, rate_text, size_text
 
 EXAMPLE_CHECKPOINT = 10 * GIB  # timed when no size is given, but never held against the free space
@@ -41,7 +42,11 @@ _PASSED = {
 }
 
 
-def read(values: Values, place: Place, progress: Progress | None) -> Reading:
+def values_from_log(diagnosis: Diagnosis) -> Values:
+    return {}
+
+
+def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any]:
     """Nothing here looks at the path: even a stat on a dead mount would freeze the notebook's kernel."""
     arguments = {"path": values["path"], "deadline": values["deadline"]}
     reading = run_worker("storage", arguments, deadline_s=values["deadline"] + 15, place=place, progress=progress)
@@ -178,7 +183,7 @@ def _check(name: str, host: str, found: dict[str, Any], kind: MountKind, values:
     return check
 
 
-def judge(reading: Reading, values: Values) -> list[Check]:
+def judge(reading: Reading[Any], values: Values) -> list[Check]:
     host, found = reading.host, reading.readings
     if found is None:
         return [Check(id=f"storage.{n}", host=host, status="not_measured", summary=reading.problem) for n in _NAMES]
