@@ -3,12 +3,16 @@
 import json
 import sys
 from datetime import datetime, timezone
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct, field
 
 from faultbook.version import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 SCHEMA = 1
 Conditions = dict[str, str | list[str]]
@@ -50,6 +54,18 @@ class Result(Struct, kw_only=True, tag_field="kind"):
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1)
+
+    def to_frame(self, check_id: str | None = None) -> "DataFrame":
+        """A row for each check, finding, job, run or sample. With a check's id, a row for each point of its series."""
+        from faultbook.views import results
+
+        return results.frame(self, check_id)
+
+    def figures(self) -> "list[Figure]":
+        """The result's plots, newly drawn in your matplotlib style, to change or save."""
+        from faultbook.views import results
+
+        return results.figures(self)
 
     def __repr__(self) -> str:
         from faultbook.views import results, text

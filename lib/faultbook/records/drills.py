@@ -31,6 +31,11 @@ class Drill(Result, kw_only=True, tag="drill"):
     fixed: Run
     surprises: list[str] = []  # where it did not behave as described
 
+    @property
+    def runs(self) -> dict[str, Run]:
+        attempts = {f"attempt {number}": run for number, run in enumerate(self.attempts, 1)}
+        return {"broken": self.broken, **attempts, "fixed": self.fixed}
+
 
 class DrillSummary(Struct, kw_only=True):
     name: str

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from faultbook.classes import all_classes
 from faultbook.records.account import Postmortem
 from faultbook.records.checks import WORST_FIRST, Check, Checks
 from faultbook.records.diagnosis import Diagnosis
@@ -45,11 +44,7 @@ def _notes(text: str) -> list[Block]:
 
 
 def _evidence(diagnosis: Diagnosis) -> list[Block]:
-    page = diagnosis_view.evidence(structs.replace(diagnosis, watched=None))
-    for name, each in all_classes().items():
-        if any(finding.notebook == each.notebook for finding in diagnosis.findings):
-            page += class_pages.log_pictures(name, diagnosis)
-    return page
+    return diagnosis_view.evidence(structs.replace(diagnosis, watched=None)) + class_pages.log_pictures(diagnosis)
 
 
 def _cell(check: Check | None) -> list[str | Badge]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from faultbook.classes import class_named
+from faultbook.classes import all_classes, class_named
 from faultbook.records.checks import WORST_FIRST, Check, Checks
 from faultbook.records.diagnosis import Diagnosis, Finding
 from faultbook.units import listed, moment
@@ -18,8 +18,10 @@ def _own(name: str, diagnosis: Diagnosis) -> list[Finding]:
     return [finding for finding in diagnosis.findings if finding.notebook == class_named(name).notebook]
 
 
-def log_pictures(name: str, diagnosis: Diagnosis) -> list[Block]:
-    return class_named(name).plots().from_log(diagnosis)
+def log_pictures(diagnosis: Diagnosis) -> list[Block]:
+    """Those of every class that has a finding."""
+    blamed = [each for name, each in all_classes().items() if _own(name, diagnosis)]
+    return [block for each in blamed for block in each.plots().from_log(diagnosis)]
 
 
 def verdict(name: str, diagnosis: Diagnosis) -> list[Block]:
@@ -33,7 +35,8 @@ def evidence(name: str, diagnosis: Diagnosis) -> list[Block]:
     run = watched.pictures(diagnosis.watched, name) if diagnosis.watched else []
     if not _own(name, diagnosis):
         return [Text("The log shows nothing of this class.", muted=True), *run]
-    return [*log_pictures(name, diagnosis), *run, *diagnosis_view.evidence(structs.replace(diagnosis, watched=None))]
+    pictures = class_named(name).plots().from_log(diagnosis)
+    return [*pictures, *run, *diagnosis_view.evidence(structs.replace(diagnosis, watched=None))]
 
 
 def _whose(result: Checks, job_hosts: Sequence[str] | None, saved: object) -> Text:

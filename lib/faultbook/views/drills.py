@@ -49,11 +49,7 @@ def _failure(run: Run) -> list[Block]:
 
 
 def _drill(result: Drill) -> list[Block]:
-    runs = {
-        "broken": result.broken,
-        **{f"attempt {number}": run for number, run in enumerate(result.attempts, 1)},
-        "fixed": result.fixed,
-    }
+    runs = result.runs
     rows: list[list[str | Badge]] = [
         [name, _outcome(run), duration_text(run.seconds) if run.seconds else "", _reading(run), run.change or "None"]
         for name, run in runs.items()

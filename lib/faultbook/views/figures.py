@@ -1,16 +1,18 @@
-"""Draw a picture, in one style, without touching pyplot or the user's settings."""
+"""Draw a picture, in the user's matplotlib style, without touching pyplot or leaving a setting changed."""
 
+import contextlib
 import io
 import textwrap
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from faultbook.views.blocks import Picture, printable
 
 if TYPE_CHECKING:
     from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers. Vary the marker or the hatch too.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = (
@@ -26,9 +28,9 @@ SERIES = ((BLUE, "o"), (ORANGE, "s"), (GREEN, "^"), (PURPLE, "D"), (SKY, "v"), (
 WIDTH_INCHES, DPI = 9, 110
 
 _DRAWING = threading.Lock()  # matplotlib's settings are global, and widgets draw from threads
-_STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # a label may hold log text, and `$` must stay a dollar
-    "font.size": 10,
+# A label may hold log text, so `$` must stay a dollar and nothing may reach LaTeX.
+_FORCED: dict[Any, Any] = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
+_PREFERRED: dict[Any, Any] = {  # where the user's style leaves matplotlib's default
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
@@ -45,16 +47,41 @@ def label_ticks(axis: "Axis", words: Callable[[float], str]) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def png(picture: Picture) -> bytes:
-    import matplotlib.style
+@contextlib.contextmanager
+def _styled() -> Iterator[None]:
+    """Not `rc_context`, which restores every setting and so undoes a style that a cell chose while a thread drew."""
+    from matplotlib import rcParams, rcParamsDefault
+
+    with _DRAWING, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        ours = {key: value for key, value in _PREFERRED.items() if rcParams[key] == rcParamsDefault[key]} | _FORCED
+        before = {key: rcParams[key] for key in ours}
+        rcParams.update(ours)
+        try:
+            yield
+        finally:
+            rcParams.update({key: value for key, value in before.items() if rcParams[key] == ours[key]})
+
+
+def saved_as_png(figure: "Figure") -> bytes:
+    buffer = io.BytesIO()
+    with _styled():
+        figure.savefig(buffer, format="png", dpi=figure.dpi, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def drawn(picture: Picture) -> "Figure":
     from matplotlib.figure import Figure
 
-    with _DRAWING, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with _styled():
         figure = Figure(figsize=(WIDTH_INCHES, picture.height), dpi=DPI, layout="constrained")
         title = textwrap.fill(printable(picture.title).replace("`", ""), 88, max_lines=3)
         figure.suptitle(title, x=0.01, ha="left", fontsize=11.5, fontweight="bold")
         picture.draw(figure)
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="png", metadata={"Software": None})
-    return buffer.getvalue()
+    # IPython shows a figure as an image only once pyplot has been used.
+    figure._repr_png_ = lambda: saved_as_png(figure)  # type: ignore[attr-defined]
+    return figure
+
+
+def png(picture: Picture) -> bytes:
+    return saved_as_png(drawn(picture))

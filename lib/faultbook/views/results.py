@@ -1,12 +1,29 @@
-"""Find the view of a result."""
+"""The three forms of any result: blocks for a page, a DataFrame, and matplotlib figures."""
 
 import importlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import msgspec
+
+from faultbook.errors import FaultbookError
+from faultbook.records.account import Postmortem
 from faultbook.records.base import Result
-from faultbook.records.checks import Checks
-from faultbook.views.blocks import Block
+from faultbook.records.checks import Check, Checks
+from faultbook.records.diagnosis import Diagnosis
+from faultbook.records.drills import Drill, DrillList
+from faultbook.records.live import Stacks, Watched
+from faultbook.units import listed
+from faultbook.views.blocks import Block, Details, Picture
+from faultbook.views.figures import drawn
 
-# Each kind's module, which defines `blocks(result)`.
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+Row = dict[str, Any]
+
+# Each kind's module, which defines `blocks(result)`. Its table is a case of `frame`.
 _VIEWS = {
     "checks": "checks",
     "diagnosis": "diagnosis",
@@ -16,6 +33,7 @@ _VIEWS = {
     "stacks": "stack_groups",
     "watched": "watched",
 }
+_FINDING_COLUMNS = ("cause", "confidence", "ranks", "hosts", "attempt", "action", "title", "summary")
 
 
 def blocks(result: Result) -> list[Block]:
@@ -23,3 +41,98 @@ def blocks(result: Result) -> list[Block]:
     name = "cluster" if is_preflight else _VIEWS[str(result.__struct_config__.tag)]
     view = importlib.import_module(f"faultbook.views.{name}")
     return list(view.blocks(result))
+
+
+def _pictures(page: Iterable[Block]) -> Iterator[Picture]:
+    for block in page:
+        if isinstance(block, Picture):
+            yield block
+        elif isinstance(block, Details):
+            yield from _pictures(block.blocks)
+
+
+def figures(result: Result) -> "list[Figure]":
+    page = blocks(result)
+    if isinstance(result, Diagnosis):
+        from faultbook.views import class_pages, timeline
+
+        page = [*timeline.pictures(result), *class_pages.log_pictures(result), *page]
+    return [drawn(picture) for picture in _pictures(page)]
+
+
+def _table(rows: Sequence[object], columns: Sequence[str] = (), more: bool = False) -> "DataFrame":
+    """`rows` are structs or dictionaries. `columns` are there even with no row; `more` keeps the other keys too."""
+    import pandas
+
+    pandas.set_option("display.html.use_mathjax", False)  # or log text between two dollars is typeset
+    plain = msgspec.to_builtins(rows)
+    others = [key for row in plain for key in row] if more or not columns else []
+    return pandas.DataFrame(plain, columns=list(dict.fromkeys([*columns, *others])))
+
+
+def _single_values(measured: Mapping[str, Any]) -> Row:
+    return {key: value for key, value in measured.items() if not isinstance(value, list | dict)}
+
+
+def _points(measured: Mapping[str, Any]) -> list[Row]:
+    """A check's `points`, or else its first list of records, such as its links. A record may have points itself."""
+    for value in (measured.get("points"), *measured.values()):
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            return [_single_values(item) | point for item in value for point in item.get("points") or [item]]
+    return [values] if (values := _single_values(measured)) else []
+
+
+def _checks(checks: Sequence[Check], check_id: str | None) -> "DataFrame":
+    if check_id is None:
+        heads = [{"id": c.id, "host": c.host, "status": c.status, "summary": c.summary} for c in checks]
+        rows = [_single_values(check.measured) | head for check, head in zip(checks, heads, strict=True)]
+        return _table(rows, ("id", "host", "status", "summary"), more=True)
+    ids = list(dict.fromkeys(check.id for check in checks))
+    if check_id not in ids:
+        raise FaultbookError(f"there is no check {check_id!r}: choose from {listed(ids, 60) or 'none'}")
+    points = [{"host": c.host} | point for c in checks if c.id == check_id for point in _points(c.measured)]
+    return _table(points, ["host"], more=True)
+
+
+def _findings(diagnosis: Diagnosis | None) -> "DataFrame":
+    found = diagnosis.findings if diagnosis else []
+    return _table([{name: getattr(each, name) for name in _FINDING_COLUMNS} for each in found], _FINDING_COLUMNS)
+
+
+def _runs(drill: Drill) -> "DataFrame":
+    rows = [
+        {"run": name, "returncode": run.returncode, "seconds": run.seconds, "change": run.change}
+        | {"cause": run.findings[0].cause if run.findings else None}
+        for name, run in drill.runs.items()
+    ]
+    return _table(rows)
+
+
+def _samples(watched: Watched) -> "DataFrame":
+    """A figure that is kept for each process, disk or GPU gets a column for each, such as `rss_bytes.4711`."""
+    import pandas
+
+    return _table(pandas.json_normalize(msgspec.to_builtins(watched.samples)).to_dict("records"), ["at_s"], more=True)
+
+
+def frame(result: Result, check_id: str | None) -> "DataFrame":
+    match result:
+        case Checks():
+            return _checks(result.checks, check_id)
+        case Postmortem() if check_id is not None or not result.diagnosis:
+            return _checks([check for run in result.probes for check in run.checks], check_id)
+        case _ if check_id is not None:
+            raise FaultbookError(f"a result of kind {result.__struct_config__.tag!r} has no checks: give no id")
+        case Postmortem():
+            return _findings(result.diagnosis)
+        case Diagnosis():
+            return _findings(result)
+        case Drill():
+            return _runs(result)
+        case DrillList():
+            return _table(result.summaries or [{"name": name} for name in result.drills])
+        case Stacks():
+            return _table(result.groups, ("ranks", "pids", "collective", "odd", "frames"))
+        case Watched():
+            return _samples(result)
+    raise NotImplementedError(type(result))

@@ -85,7 +85,7 @@ def _axis(events: list[Event]) -> tuple[Callable[[Event], float], str, Callable[
         for event in events:
             latest = event.time or latest
             placed[id(event)] = (latest - times[0]) / unit
-        clock = datetime.fromtimestamp(times[0], timezone.utc).strftime("%H:%M:%S")
+        clock = datetime.fromtimestamp(times[0], timezone.utc).time().isoformat("milliseconds").removesuffix(".000")
         return lambda event: placed[id(event)], f"{name} after {clock}, by the log's clock", _elapsed
     if len({event.source for event in events}) == 1:
         return lambda event: event.line or 0, "line of the log", _whole
