@@ -6,7 +6,7 @@ from functools import cache
 import msgspec
 from msgspec import Struct
 
-from faultbook.classes import all_classes, class_named
+from faultbook.classes import FOLDER, all_classes
 from faultbook.errors import FaultbookError
 from faultbook.records.drills import DrillSummary
 
@@ -28,25 +28,28 @@ class Plan(Struct, kw_only=True, forbid_unknown_fields=True):
     cause: str
     description: str
     ranks: list[int] = []  # at fault
+    # Of the drills with one cause, a notebook runs this one if the log gives the probe's option of this name.
+    when_log_gives: str = ""
     attempts: list[Change] = []
     fix: Change
     class_: str = ""  # set from the folder that holds it
 
     def job(self) -> str:
-        return (class_named(self.class_).folder / "drills" / f"{self.name.replace('-', '_')}.py").read_text("utf-8")
+        return (FOLDER / self.class_ / "drills" / f"{self.name.replace('-', '_')}.py").read_text("utf-8")
 
 
 @cache
 def plans() -> dict[str, Plan]:
     found: dict[str, Plan] = {}
-    for each in all_classes().values():
-        listed = msgspec.toml.decode((each.folder / "drills" / "drills.toml").read_bytes(), type=dict[str, list[Plan]])
-        found |= {plan.name: msgspec.structs.replace(plan, class_=each.name) for plan in listed["drill"]}
+    with_drills = [path.parent.parent.name for path in sorted(FOLDER.glob("*/drills/drills.toml"))]
+    for name in (name for name in dict.fromkeys([*all_classes(), *with_drills]) if name in with_drills):
+        listed = msgspec.toml.decode((FOLDER / name / "drills/drills.toml").read_bytes(), type=dict[str, list[Plan]])
+        found |= {plan.name: msgspec.structs.replace(plan, class_=name) for plan in listed["drill"]}
     return found
 
 
 def plan_of(name: str) -> Plan:
-    if name not in plans():
+    if not isinstance(name, str) or name not in plans():
         close = difflib.get_close_matches(str(name), plans(), n=1)
         hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(plans())}"
         raise FaultbookError(f"no drill is named {name!r}: {hint}")

@@ -11,7 +11,7 @@ import msgspec
 
 from faultbook import children
 from faultbook.drills.registry import Change, Plan, plan_of
-from faultbook.drills.staging import Staged, interpreter, run_jobs, settings_of
+from faultbook.drills.staging import Staged, interpreter, run_jobs, settings_of, with_settings_of
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
 from faultbook.records.diagnosis import Finding
@@ -66,6 +66,8 @@ def _surprises(plan: Plan, name: str, run: Run) -> list[str]:
         if run.returncode:
             return [f"The fixed job ended with status {run.returncode}."]
         return [f"Triage found `{first.cause}` in the fixed job, which succeeded."] if first else []
+    if name == "yours":
+        return []
     who = "the broken job" if name == "broken" else name.replace("-", " ")
     if not run.returncode:
         return [f"{who.capitalize()} should have failed, and succeeded."]
@@ -101,10 +103,15 @@ def _keep(kept: Path, out: Path, name: str) -> Path:
         raise
 
 
-def _perform(plan: Plan, out: Path | None, python: str, progress: children.Progress) -> Drill:
+def _perform(plan: Plan, out: Path | None, python: str, script: str | None, progress: children.Progress) -> Drill:
     attempts = {f"attempt-{number}": change for number, change in enumerate(plan.attempts, 1)}
     changes = {"broken": Change("", []), **attempts, "fixed": plan.fix}
     jobs = {name: change.applied(plan.job()) for name, change in changes.items()}
+    last = "fixed"
+    if script is not None:
+        last, attempts = "yours", {}
+        changes = {"broken": changes["broken"], last: Change("Your edit", [])}
+        jobs = {"broken": plan.job(), last: with_settings_of(plan.job(), script)}
     if out:
         if out.exists() and not out.is_dir():
             raise FaultbookError(f"{out} is a file, and --out (out=) takes a folder")
@@ -138,10 +145,11 @@ def _perform(plan: Plan, out: Path | None, python: str, progress: children.Progr
         fidelity="real" if staged.real else "simulated",
         description=plan.description,
         notes=_notes(jobs["broken"], staged),
-        diff=_diff(jobs["broken"], jobs["fixed"], "fixed", context=len(jobs["broken"])),
+        diff=_diff(jobs["broken"], jobs[last], last, context=len(jobs["broken"])),
         broken=runs["broken"],
         attempts=[runs[name] for name in attempts],
-        fixed=runs["fixed"],
+        fixed=runs[last],
+        edited=script is not None,
         surprises=surprises,
     )
     result.versions |= staged.versions
@@ -149,13 +157,25 @@ def _perform(plan: Plan, out: Path | None, python: str, progress: children.Progr
 
 
 def drill(
-    name: str, *, out: PathLike | None = None, python: PathLike | None = None, progress: children.Progress | None = None
+    name: str,
+    *,
+    out: PathLike | None = None,
+    python: PathLike | None = None,
+    script: str | None = None,
+    progress: children.Progress | None = None,
 ) -> Drill:
-    """Run a small job that fails, then the same job with its fix. `out` keeps each run's log and recorder dumps."""
+    """Run a small job that fails, then the same job with its fix. `out` keeps each run's log and recorder dumps.
+
+    `script` is the text of your own version of the job. It runs in place of the fix, under the same conditions.
+    """
     plan = plan_of(name)
+    if script is not None:
+        if not isinstance(script, str) or not script.strip():
+            raise FaultbookError(f"script must be the text of a Python program, not {script!r}")
+        script = script.removeprefix("\ufeff").replace("\r\n", "\n")
     folder = None if out is None else Path(os.path.abspath(os.path.expanduser(out)))
     try:
-        return _perform(plan, folder, interpreter(python), progress or (lambda _: None))
+        return _perform(plan, folder, interpreter(python), script, progress or (lambda _: None))
     except BrokenPipeError:
         raise
     except OSError as error:

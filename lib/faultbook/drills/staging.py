@@ -13,11 +13,12 @@ from msgspec import Struct
 from faultbook import children
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
-from faultbook.units import parse_size
+from faultbook.options import Option
 
 _RUN_DEADLINE_S = 60  # a run takes a few seconds on a quiet machine
 _IMPORT_DEADLINE_S = 120
 _MARK = "@stage "
+_SETTING = re.compile(r"^#:[ \t]*(\w+)[ \t]*=[ \t]*(.*?\S)[ \t]*$", re.MULTILINE)
 _SIZES = ("shm_size", "checkpoints_size", "ulimit_data", "memory_limit")
 _COUNTS = ("ranks", "open_files", "gpus")
 
@@ -33,8 +34,24 @@ class Staged(Struct):
 
 def settings_of(job: str) -> dict[str, Any]:
     """A job's `#: name = value` lines. Names in capitals are environment variables."""
-    found = dict(re.findall(r"^#: (\w+) = (.+)$", job, re.MULTILINE))
-    return {k: parse_size(v) if k in _SIZES else int(v) if k in _COUNTS else v for k, v in found.items()}
+    return {name: _setting(name, value) for name, value in _SETTING.findall(job)}
+
+
+def _setting(name: str, value: str) -> object:
+    if name in _SIZES or name in _COUNTS:
+        return Option(name, "size" if name in _SIZES else "count", None, "", low=1).parse(value)
+    return value
+
+
+def with_settings_of(original: str, edited: str) -> str:
+    """An edited job keeps each setting that it does not state, so that it cannot lose its confinement."""
+    stated, known = settings_of(edited), settings_of(original)
+    for name in stated:
+        if name not in known and name != "ranks" and not name.isupper():
+            choices = ", ".join(dict.fromkeys([*known, "ranks"]))
+            raise FaultbookError(f"this drill has no setting {name!r}: use {choices}, or a variable in capitals")
+    kept = [f"#: {name} = {value}\n" for name, value in _SETTING.findall(original) if name not in stated]
+    return "".join(kept) + edited.strip("\n") + "\n"
 
 
 def interpreter(python: PathLike | None) -> str:

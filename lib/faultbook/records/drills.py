@@ -30,11 +30,12 @@ class Drill(Result, kw_only=True, tag="drill"):
     attempts: list[Run] = []
     fixed: Run
     surprises: list[str] = []  # where it did not behave as described
+    edited: bool = False  # `fixed` ran the user's own version of the job, which may well fail
 
     @property
     def runs(self) -> dict[str, Run]:
         attempts = {f"attempt {number}": run for number, run in enumerate(self.attempts, 1)}
-        return {"broken": self.broken, **attempts, "fixed": self.fixed}
+        return {"broken": self.broken, **attempts, "yours" if self.edited else "fixed": self.fixed}
 
 
 class DrillSummary(Struct, kw_only=True):

@@ -6,13 +6,17 @@ from faultbook.records.drills import Drill, DrillList, Run
 from faultbook.units import duration_text, ranks_text
 from faultbook.views.blocks import Badge, Banner, Block, Code, Details, Heading, Items, Quote, Table, Text
 
-_MOST_EVIDENCE = 4
+_MOST_EVIDENCE, _MOST_LOG_CHARACTERS = 4, 2000
 
 
 def _banner(result: Drill) -> Banner:
     if result.surprises:
         title = f"`{result.name}` ({result.fidelity}) did not behave as described"
         return Banner("bad", "surprise", title, " ".join(result.surprises))
+    if result.edited:
+        outcome = _outcome(result.fixed)
+        text = f"In it, triage finds {_reading(result.fixed)}. The original failed with `{result.cause}`."
+        return Banner(outcome.tone, result.fidelity, f"Your version of `{result.name}` {outcome.text}", text)
     title = f"`{result.name}` failed with `{result.cause}`, and the fix cured it"
     return Banner("good" if result.fidelity == "real" else "warn", result.fidelity, title, result.description)
 
@@ -55,7 +59,11 @@ def _drill(result: Drill) -> list[Block]:
         for name, run in runs.items()
     ]
     page: list[Block] = [_banner(result), Table(["Run", "Outcome", "Took", "Triage", "Change"], rows)]
-    page += _change("The job, and its fix", result.fixed, result.diff)
+    if result.edited:
+        page.append(_lines(result.diff) if result.diff else Text("Your version is the same as the original."))
+        page += [Heading("What your version printed"), Code(result.fixed.log[-_MOST_LOG_CHARACTERS:] or "Nothing.")]
+    else:
+        page += _change("The job, and its fix", result.fixed, result.diff)
     if result.notes:
         page.append(Text(" ".join(result.notes), muted=result.fidelity == "real"))
     for run in result.attempts:
