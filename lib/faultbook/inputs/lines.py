@@ -29,6 +29,7 @@ _PREFIXES = (
     rf"[A-Z][a-z]{{2}} +\d+ {_CLOCK} (?P<host7>[\w.-]+)(?= \S+:)",  # syslog
     rf"\[ *\d+\.\d{{6}}\]|\[[A-Z][a-z]{{2}} [A-Z][a-z]{{2}} +\d+ {_CLOCK} \d{{4}}\]",  # dmesg
     rf"\[{_LEVEL}\]|{_LEVEL}(?= {_DAY} )|\[?[\w/]+\.py:\d+(?::\w+)?\]",  # a logger's level and place
+    r"\[from (?P<host0>[\w.-]+)\]",  # faultbook's own, on the lines of an export that mixes hosts
     r">(?= |$)",  # quoted in a report
 )
 _PREFIX = re.compile(rf" {{0,6}}(?:{'|'.join(_PREFIXES)}) ?")

@@ -102,7 +102,7 @@ def _bears_no_repeating(signature: Signature) -> bool:
 
 class Matcher:
     def __init__(self, catalogue: Catalogue) -> None:
-        self._signatures = catalogue.signature
+        self._signatures = [signature for signature in catalogue.signature if signature.kind != "last_line"]
         users: dict[str, list[int]] = {anchor: [] for anchor in _OPENINGS}
         for index, signature in enumerate(self._signatures):
             for anchor in signature.anchors:

@@ -17,7 +17,8 @@ Role = Literal["cause", "hint", "consequence", "harmless", "fact"]
 #   launcher  a launcher's report about its workers
 #   exit      an exit status from a shell or a wrapper
 #   python    a traceback or an interrupt that no signature explains
-Kind = Literal["message", "hang", "launcher", "exit", "python"]
+#   last_line an ordinary line, which means something only when a stuck job's log stops at it
+Kind = Literal["message", "hang", "launcher", "exit", "python", "last_line"]
 Outcome = Literal["failed", "finished", "no_end"]
 Action = Literal["requeue", "exclude_hosts", "fix_first", "investigate"]
 # Events that were stored without a kind have it as the first part of their signature's id.
@@ -135,6 +136,7 @@ class Diagnosis(Result, kw_only=True, tag="diagnosis"):
     # With no finding: the line that says that the job finished, or the last lines of a log that merely stops.
     last_lines: list[Evidence] = []
     unknown_errors: list[Evidence] = []  # lines near the end that read like errors, and that no signature knows
+    notes: list[str] = []  # remarks about the inputs
     warnings: list[Finding] = []  # what went wrong without ending the job
 
     def __post_init__(self) -> None:
