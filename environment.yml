@@ -15,6 +15,7 @@ dependencies:
   - nbmake>=1.5
   - numpy
   - nvidia-ml-py>=12.535.108
+  - packaging>=23
   - pandas>=2
   - pip
   - psutil>=5.9
