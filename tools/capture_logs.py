@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-DRILLS, JOBS = ROOT / "lib/faultbook/drills", ROOT / "tools/captured_jobs"
+LIBRARY, JOBS = ROOT / "lib/faultbook", ROOT / "tools/captured_jobs"
+DRILLS = {path.stem: path for path in LIBRARY.glob("classes/*/drills/*.py")}
 
 PRELUDE = """
 hostname node1
@@ -53,15 +54,15 @@ class Capture(NamedTuple):
 
 CAPTURES = {
     "deepspeed_sigbus.log": Capture(JOBS / "deepspeed_shm.py", "deepspeed --num_accelerators=4 train.py"),
-    "torchrun_sigbus.log": Capture(DRILLS / "jobs/shm_sigbus.py", "torchrun --nproc-per-node=4 train.py"),
-    "dataloader_shm.log": Capture(DRILLS / "jobs/shm_dataloader.py", "python train.py"),
-    "spawn_fds_to_keep.log": Capture(DRILLS / "jobs/spawn_models.py", "python train.py"),
+    "torchrun_sigbus.log": Capture(DRILLS["shm_sigbus"], "torchrun --nproc-per-node=4 train.py"),
+    "dataloader_shm.log": Capture(DRILLS["shm_dataloader"], "python train.py"),
+    "spawn_fds_to_keep.log": Capture(DRILLS["spawn_models"], "python train.py"),
     "lightning_fds_to_keep.log": Capture(JOBS / "lightning_spawn.py", "python train.py"),
-    "dataloader_open_files.log": Capture(DRILLS / "jobs/kept_batches.py", "ulimit -n 128; python train.py"),
+    "dataloader_open_files.log": Capture(DRILLS["kept_batches"], "ulimit -n 128; python train.py"),
     "accelerate_rank0_gather.log": Capture(
         JOBS / "accelerate_gather.py", "accelerate launch --multi_gpu --num_processes=2 train.py"
     ),
-    "memmap_on_blob": Capture(DRILLS / "jobs/memmap_on_blob.py", TWO_NODES_ON_A_BLOB_MOUNT),
+    "memmap_on_blob": Capture(DRILLS["memmap_on_blob"], TWO_NODES_ON_A_BLOB_MOUNT),
     "torchrun_restarts.log": Capture(JOBS / "restarted.py", "torchrun --nproc-per-node=2 --max-restarts=1 train.py"),
     "torchrun_no_master.log": Capture(
         JOBS / "bad_sample.py",
@@ -76,6 +77,7 @@ CAPTURES = {
         JOBS / "bad_sample.py",
         "torchrun --nproc-per-node=4 --log-dir=logs --redirects=3 train.py > logs/agent.log 2>&1",
     ),
+    "torchrun_removed_module.log": Capture(DRILLS["removed_module"], "torchrun --nproc-per-node=2 train.py"),
     "healthy.log": Capture(JOBS / "healthy.py", "torchrun --nproc-per-node=2 --tee=3 train.py"),
 }
 
@@ -100,7 +102,7 @@ def capture(name: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch).resolve()
         shutil.copyfile(job, work / "train.py")
-        shutil.copytree(DRILLS / "stage", work / "stage")
+        shutil.copytree(LIBRARY / "drills/stage", work / "stage")
         (work / "logs").mkdir()
         environment = {
             "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin",

@@ -11,14 +11,22 @@ from support import ROOT, assert_refused, cli
 # Ids are public: they may be added, never removed.
 CAUSES = {
     "app": "crash exception",
+    "build": "extension",
+    "checkpoint": "incompatible",
     "collective": "absent_rank mismatch timeout unused_parameters",
+    "data": "download",
     "fd": "duplicate exhausted",
     "gpu": "assignment driver hardware kernel_fault",
-    "job": "killed",
+    "job": "killed stalled",
+    "launch": "config",
+    "limits": "processes",
     "memory": "gpu_oom host_oom",
     "network": "interface p2p rdma",
+    "numerics": "nonfinite",
     "rendezvous": "port_in_use unreachable",
+    "sharding": "misuse",
     "shm": "exhausted",
+    "software": "version",
     "spawn": "cuda_fork main_guard unpicklable",
     "storage": "corrupt_file full io_error race",
 }
@@ -53,7 +61,9 @@ def test_built_in_entries_are_valid():
 def test_every_cause_gives_full_advice():
     for cause in load_catalogue().cause:
         assert cause.title and cause.explanation and cause.confirm and cause.fixes and cause.futile, cause.id
-        assert (cause.notebook is None) == cause.id.startswith(("app.", "job.", "unknown")), cause.id
+        assert (cause.notebook is None) == (cause.id in ("app.crash", "app.exception", "job.killed", "unknown")), (
+            cause.id
+        )
 
 
 def test_the_page_of_causes_is_current():

@@ -35,7 +35,7 @@ _NCCL_FIXES = [
 ]
 
 
-def read(values: Values, place: Place, progress: Progress | None) -> Reading:
+def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any]:
     arguments = {**values, "deadline_s": DEADLINE_S}
     return run_worker(
         "collectives", arguments, deadline_s=DEADLINE_S + 90, place=place, progress=progress, modules=["pynvml"]
@@ -92,7 +92,7 @@ def without_nccl(host: str, reason: str) -> Check:
     return Check(id="collective.nccl", host=host, status="not_measured", summary=summary, optional=True)
 
 
-def judge(reading: Reading, values: Values) -> list[Check]:
+def judge(reading: Reading[Any], values: Values) -> list[Check]:
     sweep = reading.readings
     if sweep is None:
         return [Check(id="collective.bandwidth", host=reading.host, status="not_measured", summary=reading.problem)]

@@ -67,8 +67,8 @@ def _raise_limit(found: dict[str, Any], tensors: int) -> Fix:
 
 
 def judge(reading: Reading[Any], values: Values) -> list[Check]:
-    why = reading.problem if reading.readings is None else reading.readings.get("why")
-    if why:
+    if reading.readings is None or reading.readings.get("why"):
+        why = reading.problem if reading.readings is None else reading.readings["why"]
         return [Check(id="fd.spawn", host=reading.host, status="not_measured", summary=why)]
     default = reading.readings["strategies"]["file_descriptor"]
     by_name = reading.readings["strategies"].get("file_system")
