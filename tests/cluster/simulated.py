@@ -6,7 +6,7 @@ from functools import cache
 import faultbook
 import msgspec
 from faultbook.cluster import links
-from faultbook.cluster.nodes import Link, Node, Readings, encode, file_name
+from faultbook.cluster.nodes import JointReadings, LinkRate, Node, encode, file_name
 from faultbook.files import bundled
 from faultbook.records.checks import Check
 
@@ -34,7 +34,7 @@ def node(at, count=4, lanes=1, **changes):
         "updated": time.time(),
         "state": "finished",
         "versions": {"torch": "2.13.0"},
-        "readings": Readings(clock_s=(-0.001, 0.001)),
+        "readings": JointReadings(clock_s=(-0.001, 0.001)),
     }
     return Node(host=host, checks=checks, **fields | changes)
 
@@ -47,7 +47,7 @@ def measured_links(count, rate_of, lanes=1):
         ends = [(one * lanes + lane, other * lanes + lane) for one, other in pairs for lane in range(lanes)]
         for source, target in (*ends, *(pair[::-1] for pair in ends)):
             rate = rate_of(source, target)
-            found.append(Link(source, target, rate, retest, "" if rate else "Connection refused"))
+            found.append(LinkRate(source, target, rate, retest, "" if rate else "Connection refused"))
         return bool(pairs)
 
     rounds = sum(take(pairs, False) for pairs in links.rounds(range(count)))

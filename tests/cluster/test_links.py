@@ -5,7 +5,7 @@ import random
 import pytest
 from cluster.simulated import RATE, cluster
 from faultbook.cluster import links
-from faultbook.cluster.across import judge_links
+from faultbook.cluster.links import judge_links
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -7,7 +7,7 @@ import pytest
 from cluster.simulated import RATE, check_of, cluster, node, save
 from faultbook.cluster.baseline import compare
 from faultbook.cluster.merging import merge, open_saved
-from faultbook.cluster.nodes import Readings
+from faultbook.cluster.nodes import JointReadings
 from support import assert_refused, cli
 
 
@@ -57,7 +57,7 @@ def test_a_wrong_clock_makes_no_file_stale(tmp_path):
 
 
 def test_an_uncertain_clock_is_not_blamed():
-    unsure = node(2, 3, readings=Readings(clock_s=(-0.5, 6.0)))
+    unsure = node(2, 3, readings=JointReadings(clock_s=(-0.5, 6.0)))
     assert one(merge([node(0, 3), node(1, 3), unsure]), "cluster.clock").status == "pass"
 
 
@@ -131,7 +131,7 @@ def test_concurrent_writers():
 
 
 def test_nodes_that_ran_apart_have_not_measured_what_needs_them_together():
-    result = merge([node(at, 2, launcher="srun", ranks=[], readings=Readings()) for at in range(2)])
+    result = merge([node(at, 2, launcher="srun", ranks=[], readings=JointReadings()) for at in range(2)])
     assert not result.objections()
     assert "torchrun" in result.objections(["collectives"])[0]
 

@@ -11,10 +11,9 @@ import faultbook
 import pytest
 from faultbook.children import Place
 from faultbook.classes import all_classes
-from faultbook.cluster.launches import detect
 from faultbook.cluster.merging import open_saved
-from faultbook.cluster.nodes import read_folder
-from faultbook.cluster.remote import command_for, report_in
+from faultbook.cluster.nodes import detect, read_folder
+from faultbook.cluster.session import command_for, report_in
 from faultbook.records.checks import Check, Checks
 from support import FAULTBOOK, checks_of, cli, confined, with_shm
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import faultbook
 import pytest
 from faultbook import children
-from faultbook.diagnosis.hangs.settings import recorders
+from faultbook.classes.collectives.settings import recorders
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.usefixtures("one_gpu")

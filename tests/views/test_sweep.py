@@ -1,7 +1,8 @@
 import pytest
+from faultbook.classes.collectives import plots
 from faultbook.classes.collectives.checks import bandwidth
 from faultbook.records.hangs import Hang
-from faultbook.views import figures, sweep
+from faultbook.views import figures
 from faultbook.views.blocks import Picture
 
 
@@ -16,7 +17,7 @@ def constructed(backend="gloo", ranks=2, rate=1e9):
 
 
 def drawn(*arguments):
-    pictures = [block for block in sweep.pictures(*arguments) if isinstance(block, Picture)]
+    pictures = [block for block in plots.sweep_pictures(*arguments) if isinstance(block, Picture)]
     assert all(figures.png(picture).startswith(b"\x89PNG") for picture in pictures)
     return pictures
 
@@ -41,4 +42,4 @@ def test_nccl_tests_output_is_preferred_to_gloo():
 def test_one_rank_has_no_bandwidth_and_no_sweep_has_no_picture():
     (times,) = drawn([constructed("nccl", 1)], Hang(timeout_s=600, bytes_high=4))
     assert "measures no link" in times.title
-    assert sweep.pictures([], None) == []
+    assert plots.sweep_pictures([], None) == []

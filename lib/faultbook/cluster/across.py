@@ -1,126 +1,42 @@
-"""Judge what the nodes measured together: links, the sweep, clocks and the shared folder."""
+"""Judge the nodes together: their sweep, clocks and shared folder, and how each differs from the rest."""
 
 import errno
-from collections import Counter
-from collections.abc import Sequence
-from statistics import median_low
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median_high, median_low
 from typing import Any
 
 from faultbook.classes.collectives import checks as collectives
+from faultbook.classes.gpu.cards import flops_text
 from faultbook.classes.storage import fixes as storage_fixes
-from faultbook.cluster import links
 from faultbook.cluster.hostlists import hosts_text
-from faultbook.cluster.nodes import Link, Node
+from faultbook.cluster.nodes import NODE, Node
 from faultbook.records.base import Fix
-from faultbook.records.checks import Check, Status
-from faultbook.units import duration_text, ranks_text, rate_text
+from faultbook.records.checks import ALL_NODES, Check, Status
+from faultbook.units import duration_text, rate_text, size_text
 from faultbook.workers.shared_files import PATIENCE_S
 
-ALL = "all nodes"  # the host of a check that is about no node in particular
 SKEW_S, LATE_S = 1.0, 1.0
 
-_INTERFACE = Fix(
-    "Name the interface that reaches the other nodes, and open the firewall between them on all ports.",
-    "export NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0  # yours, from `ip -br addr`",
-)
-_PORT = Fix("On the slow node, compare each port's rate and error counters with a sound node's.", "ibstat\nip -s link")
-_PATH = Fix("Both ends are fast with other nodes, so look at the switches between them, or at others' traffic.")
 
-
-def _check(
+def joint_check(
     name: str, status: Status, summary: str, hosts: Sequence[str] = (), fixes: Sequence[Fix] = (), **measured: Any
 ) -> Check:
     """`hosts` are the nodes at fault."""
-    host = hosts[0] if len(hosts) == 1 else ALL
+    host = hosts[0] if len(hosts) == 1 else ALL_NODES
     measured = {"hosts": list(hosts), **measured}
     return Check(id=name, host=host, status=status, summary=summary, measured=measured, fixes=list(fixes))
 
 
-def _unmeasured(name: str, nodes: Sequence[Node], **measured: Any) -> Check:
+def not_together(name: str, nodes: Sequence[Node], **measured: Any) -> Check:
     if len(nodes) == 1 and nodes[0].nodes == 1:
-        check = _check(name, "not_measured", "It needs two nodes.", **measured)
+        check = joint_check(name, "not_measured", "It needs two nodes.", **measured)
         check.host, check.optional = nodes[0].host, True
         return check
     together = any(node.launcher == "torchrun" for node in nodes)
     why = "Too few nodes reached this step together." if together else "It needs the nodes together, under torchrun."
-    return _check(name, "not_measured", why, **measured)
-
-
-def _matrix(found: links.Rates, host_of: dict[int, str]) -> list[dict[str, Any]]:
-    """For each pair of nodes and direction, the rate of its slowest pair of ranks."""
-    slowest: dict[tuple[str, str], float] = {}
-    for (source, target), rate in found.best.items():
-        hosts = host_of[source], host_of[target]
-        slowest[hosts] = min(rate, slowest.get(hosts, rate))
-    return [
-        {"from": source, "to": target, "bytes_per_s": rate, "slow": found.is_slow(rate)}
-        for (source, target), rate in slowest.items()
-    ]
-
-
-def _slow_rank_text(rank: int, found: links.Rates) -> str:
-    ways = (("sends", found.sending[rank]), ("receives", found.receiving[rank]))
-    slow = [f"{verb} at {rate_text(rate)}" for verb, rate in ways if found.is_slow(rate)]
-    return f"{' and '.join(slow)} at best" if any(rate for _, rate in ways) else "reaches no other node"
-
-
-def _link_verdict(
-    found: links.Rates, host_of: dict[int, str], tried: list[Link], backend: str
-) -> tuple[Status, str, list[Fix]]:
-    def error_of(ranks: set[int]) -> str:
-        return next((f" {link.error}" for link in tried if link.error and link.source in ranks), "")
-
-    typical = f"against a typical {rate_text(found.typical)} on {backend}"
-    if not found.typical:
-        return "fail", f"No link between nodes works on {backend}.{error_of(set(host_of))}", [_INTERFACE]
-    if slow := found.slow_ranks():
-        worst = min(slow, key=lambda rank: min(found.sending[rank], found.receiving[rank]))
-        hosts = {host_of[rank] for rank in slow}
-        who = f"{hosts_text(hosts)} ({ranks_text(slow)})"
-        who = who if len(hosts) == 1 else f"{who} are slow. The worst, {host_of[worst]},"
-        error = error_of({worst}) if found.sending[worst] == 0 else ""
-        return "fail", f"{who} {_slow_rank_text(worst, found)}, {typical}.{error}", [_INTERFACE if error else _PORT]
-    if odd := found.unexplained():
-        source, target = worst_link = min(odd, key=lambda pair: found.best[pair])
-        link = f"The link from {host_of[source]} to {host_of[target]}"
-        more = f" {len(odd) - 1:,} more are slow." if len(odd) > 1 else ""
-        if not found.best[worst_link]:
-            return "fail", f"{link} does not work.{more}{error_of({source})}", [_INTERFACE]
-        two = len(set(host_of.values())) == 2
-        blame = "A third node would tell which end is at fault." if two else "No one node explains it."
-        summary = f"{link} carries {rate_text(found.best[worst_link])}, {typical}.{more} {blame}"
-        return "warn", summary, [_PORT if two else _PATH]
-    span = f"{rate_text(min(found.best.values()))} to {rate_text(max(found.best.values()))}"
-    return "pass", f"No node stands out: {len(found.best):,} links carry {span} on {backend}.", []
-
-
-def judge_links(nodes: Sequence[Node], gone: set[str]) -> Check:
-    """A link that failed because its other end is `gone` says nothing about the network."""
-    host_of = {rank: node.host for node in nodes for rank in node.ranks}
-    there = {rank for rank, host in host_of.items() if host not in gone}
-    tried = [
-        link
-        for node in nodes
-        for link in node.readings.links
-        if {link.source, link.target} <= (there if link.error else host_of.keys())
-    ]
-    if not tried:
-        return _unmeasured("collective.links", nodes, slow_ranks=[])
-    found = links.rates(tried)
-    backend = next(node.readings.backend for node in nodes if node.readings.links)
-    status, summary, fixes = _link_verdict(found, host_of, tried, collectives.BACKENDS[backend])
-    return _check(
-        "collective.links",
-        status,
-        summary,
-        list(dict.fromkeys(host_of[rank] for rank in found.slow_ranks())),
-        fixes,
-        slow_ranks=found.slow_ranks(),
-        backend=backend,
-        rounds=max(node.readings.rounds for node in nodes),
-        typical_bytes_per_s=found.typical,
-        links=_matrix(found, host_of),
-    )
+    return joint_check(name, "not_measured", why, **measured)
 
 
 def judge_sweep(nodes: Sequence[Node], gone: set[str]) -> list[Check]:
@@ -129,9 +45,9 @@ def judge_sweep(nodes: Sequence[Node], gone: set[str]) -> list[Check]:
     sweeps = [node.readings.sweep for node in nodes if node.readings.sweep]
     sweep = min(sweeps, key=lambda sweep: "error" in sweep, default=None)
     if sweep is None or ("error" in sweep and gone):
-        return [_check("collective.bandwidth", "not_measured", "Too few nodes reached the sweep together.")]
+        return [joint_check("collective.bandwidth", "not_measured", "Too few nodes reached the sweep together.")]
     alone = sweep["nodes"] == 1
-    host = nodes[0].host if len(nodes) == 1 else ALL
+    host = nodes[0].host if len(nodes) == 1 else ALL_NODES
     checks = [collectives.bandwidth(sweep, host, "on one node" if alone else f"across {sweep['nodes']:,} nodes")]
     checks[0].measured["nodes"] = sweep["nodes"]
     reasons = [node.readings.why_not_nccl for node in nodes if node.readings.why_not_nccl]
@@ -141,19 +57,19 @@ def judge_sweep(nodes: Sequence[Node], gone: set[str]) -> list[Check]:
 def judge_clocks(nodes: Sequence[Node]) -> Check:
     bounds = {node.host: node.readings.clock_s for node in nodes if node.readings.clock_s}
     if len(bounds) < 2:
-        return _unmeasured("cluster.clock", nodes)
+        return not_together("cluster.clock", nodes)
     usual_low, usual_high = median_low(bounds.values())
     ahead = {host: (low + high - usual_low - usual_high) / 2 for host, (low, high) in bounds.items()}
     off = [host for host, (low, high) in bounds.items() if low - usual_high > SKEW_S or usual_low - high > SKEW_S]
     if not off:
         spread = max(high for _, high in bounds.values()) - min(low for low, _ in bounds.values())
-        return _check("cluster.clock", "pass", f"The clocks agree within {duration_text(spread)}.", ahead_s=ahead)
+        return joint_check("cluster.clock", "pass", f"The clocks agree within {duration_text(spread)}.", ahead_s=ahead)
     worst = max(off, key=lambda host: abs(ahead[host]))
     by = f"{duration_text(abs(ahead[worst]))} {'ahead of' if ahead[worst] > 0 else 'behind'} the others"
     also = f" Also off: {hosts_text(set(off) - {worst})}." if len(off) > 1 else ""
     summary = f"The clock of {worst} is {by}, so its log lines will sort wrongly.{also}"
     fix = Fix("Have its clock synchronised. This shows whether it is:", "timedatectl; chronyc tracking")
-    return _check("cluster.clock", "warn", summary, off, [fix], ahead_s=ahead)
+    return joint_check("cluster.clock", "warn", summary, off, [fix], ahead_s=ahead)
 
 
 def _step(nodes: Sequence[Node], step: str) -> dict[str, dict[str, Any]]:
@@ -168,7 +84,7 @@ def _failed_calls(name: str, outcomes: dict[str, dict[str, Any]], doing: str, fi
     number = said.get("errno")
     error = f"{errno.errorcode.get(number, number)} ({said['error']})" if number else said["error"]
     summary = f"{doing}, {said.get('call', 'a call')} failed on {hosts_text(failed)}: {error}."
-    return _check(name, "fail", summary, list(failed), fixes, call=said.get("call"), errno=number)
+    return joint_check(name, "fail", summary, list(failed), fixes, call=said.get("call"), errno=number)
 
 
 def _visibility(nodes: Sequence[Node], path: str) -> Check:
@@ -178,7 +94,7 @@ def _visibility(nodes: Sequence[Node], path: str) -> Check:
     if failed := _failed_calls(name, outcomes, f"In {path}", [storage_fixes.STAGE_LOCALLY]):
         return failed
     if not watched or not written:
-        return _unmeasured(name, nodes)
+        return not_together(name, nodes)
     writer, delays = next(iter(written)), {host: said["seconds"] for host, said in watched.items()}
     file = f"A file that {writer} wrote in {path}"
     measured: dict[str, Any] = {"writer": writer, "delays_s": delays}
@@ -187,12 +103,14 @@ def _visibility(nodes: Sequence[Node], path: str) -> Check:
         summary = f"{file} had not appeared on {hosts_text(never)} after {PATIENCE_S} s: not shared, or cached."
         odd_one = [writer] if len(never) == len(delays) > 1 else never
         mount = Fix("Check that every node mounts the same store there.", f"findmnt -T {path}")
-        return _check(name, "fail", summary, odd_one, [mount, wait], **measured, seconds=None)
+        return joint_check(name, "fail", summary, odd_one, [mount, wait], **measured, seconds=None)
     most = max(delays.values())
     if late := [host for host, delay in delays.items() if delay > LATE_S]:
         summary = f"{file} took up to {duration_text(most)} to appear on {hosts_text(late)}."
-        return _check(name, "warn", summary, late, [wait], **measured, seconds=most)
-    return _check(name, "pass", f"{file} appeared on every other node within {LATE_S:g} s.", **measured, seconds=most)
+        return joint_check(name, "warn", summary, late, [wait], **measured, seconds=most)
+    return joint_check(
+        name, "pass", f"{file} appeared on every other node within {LATE_S:g} s.", **measured, seconds=most
+    )
 
 
 def _concurrent(nodes: Sequence[Node], path: str) -> Check:
@@ -203,15 +121,15 @@ def _concurrent(nodes: Sequence[Node], path: str) -> Check:
             return failed
     if len(read) < 2:
         if _step(nodes, "look"):
-            return _check(name, "not_measured", f"No two nodes were found to share {path}.")
-        return _unmeasured(name, nodes)
+            return joint_check(name, "not_measured", f"No two nodes were found to share {path}.")
+        return not_together(name, nodes)
     versions = Counter(said["digest"] for said in read.values())
     if len(versions) > 1:
         summary = f"{doing}, no call failed, but they then read {len(versions):,} different contents from it."
-        return _check(name, "warn", summary, [], [storage_fixes.ONE_WRITER], writers=len(wrote))
+        return joint_check(name, "warn", summary, [], [storage_fixes.ONE_WRITER], writers=len(wrote))
     whole = next(iter(read.values()))["whole"]
     content = "one writer's data" if whole else "a mix of their data, as POSIX allows: give each file one writer"
-    return _check(name, "pass", f"{doing}, no call failed. All read back {content}.", writers=len(wrote))
+    return joint_check(name, "pass", f"{doing}, no call failed. All read back {content}.", writers=len(wrote))
 
 
 def judge_folder(nodes: Sequence[Node]) -> list[Check]:
@@ -219,3 +137,135 @@ def judge_folder(nodes: Sequence[Node]) -> list[Check]:
     if path is None or (len(nodes) == 1 and nodes[0].nodes == 1):
         return []
     return [_visibility(nodes, path), _concurrent(nodes, path)]
+
+
+ByHost = dict[str, Any]
+
+# Each fact's check and key in `measured`.
+_FACTS = {
+    "versions": {
+        "NVIDIA driver": ("gpu.driver", "driver"),
+        "CUDA": ("gpu.driver", "torch_cuda"),
+        "NCCL": ("gpu.driver", "nccl"),
+    },
+    "limits": {
+        "/dev/shm": ("shm.capacity", "total_bytes"),
+        "open files": ("fd.spawn", "limit"),
+        "locked memory": ("network.memlock", "limit_bytes"),
+        "memory": ("memory.host", "total_bytes"),
+        "memory limit": ("memory.limit", "limit_bytes"),
+        "GPUs": ("gpu.devices", "visible_count"),
+    },
+}
+_SIZES = {name for name, (_, key) in _FACTS["limits"].items() if key.endswith("_bytes")}
+_OWN_TO_A_HOST = re.compile(r"NCCL_HOSTID|.*_(DEBUG|DUMP|TEMP|PIPE)_FILE")
+_FIXES = {
+    "versions": Fix("Start every node from the same image or environment."),
+    "limits": Fix("Give the odd nodes the same limits, or leave them out: a job fails on its tightest node."),
+    "settings": Fix("Export these in the job's script, not in a node's shell profile, so that all ranks agree."),
+}
+# Each rate's check, and the share of the median below which a node stands out. Hosts' rates are noisy; GPUs' are not.
+RATES = {"shared memory": ("shm.throughput", 0.2), "storage": ("storage.throughput", 0.1)}
+RATES |= {"copies to the GPU": ("shm.pinned_copies", 0.6), "GPU matmul": ("gpu.matmul", 0.7)}
+
+
+def _by_id(checks: Iterable[Check]) -> dict[str, list[Check]]:
+    found = defaultdict(list)
+    for check in checks:
+        found[check.id].append(check)
+    return found
+
+
+def facts(checks: Iterable[Check]) -> dict[str, dict[str, ByHost]]:
+    """For versions, limits and settings: each fact's value on each host that measured it."""
+    found = _by_id(checks)
+    known: dict[str, dict[str, ByHost]] = {kind: defaultdict(dict) for kind in _FIXES}
+    for check in found[NODE]:
+        for name, version in check.measured.get("versions", {}).items():
+            known["versions"][name][check.host] = version
+    for kind, places in _FACTS.items():
+        for name, (check_id, key) in places.items():
+            known[kind][name] = {c.host: c.measured[key] for c in found[check_id] if key in c.measured}
+    variables = {c.host: c.measured["variables"] for c in found["network.environment"] if "variables" in c.measured}
+    for name in sorted({name for each in variables.values() for name in each if not _OWN_TO_A_HOST.fullmatch(name)}):
+        known["settings"][name] = {host: each.get(name) for host, each in variables.items()}
+    return known
+
+
+def value_text(kind: str, name: str, value: Any) -> str:
+    if value is None:
+        return {"versions": "none", "limits": "unlimited", "settings": "unset"}[kind]
+    return size_text(value) if name in _SIZES else str(value)
+
+
+def alike(name: str, one: Any, other: Any) -> bool:
+    """Twin machines differ a little in the memory that their firmware keeps."""
+    return bool(one == other or (name in _SIZES and one and other and abs(one - other) <= 0.05 * max(one, other)))
+
+
+def _differences(kind: str, known: dict[str, ByHost]) -> Iterator[dict[str, Any]]:
+    for name, values in known.items():
+        if not values:
+            continue
+        counts = Counter(values.values())
+        usual = median_high(filter(None, values.values())) if name in _SIZES and None not in counts else None
+        usual = usual or counts.most_common(1)[0][0]
+        odd = defaultdict(list)
+        for host, value in values.items():
+            if not alike(name, value, usual):
+                odd[value_text(kind, name, value)].append(host)
+        for text, hosts in odd.items():
+            yield {"what": name, "value": text, "usual": value_text(kind, name, usual), "hosts": hosts}
+
+
+def own_rates(checks: Iterable[Check]) -> dict[str, dict[str, float]]:
+    found = _by_id(checks)
+    return {
+        name: {check.host: rate for check in found[check_id] if (rate := _rate(check))}
+        for name, (check_id, _) in RATES.items()
+    }
+
+
+def _rate(check: Check) -> float | None:
+    if check.id == "gpu.matmul":
+        return min((gpu["matmul"]["flops"] for gpu in check.measured.get("gpus", ()) if "matmul" in gpu), default=None)
+    return check.measured.get("bytes_per_s")
+
+
+def figure_text(name: str, rate: float) -> str:
+    return flops_text(rate) if name == "GPU matmul" else rate_text(rate)
+
+
+def _outliers(checks: Iterable[Check]) -> Iterator[dict[str, Any]]:
+    for name, values in own_rates(checks).items():
+        usual = median_high(values.values() or [0])
+        for host, rate in sorted(values.items(), key=lambda item: item[1]):
+            if rate < RATES[name][1] * usual:
+                value = figure_text(name, rate)
+                yield {"what": name, "value": value, "usual": figure_text(name, usual), "hosts": [host]}
+
+
+def _comparison(name: str, rows: list[dict[str, Any]], agreed: str, fix: Fix) -> Check:
+    hosts = list(dict.fromkeys(host for row in rows for host in row["hosts"]))
+    # Ranks with different releases of NCCL cannot talk to each other.
+    status: Status = "pass" if not rows else "fail" if any(row["what"] == "NCCL" for row in rows) else "warn"
+    words = [f"{r['what']} is {r['value']} on {hosts_text(r['hosts'])}, against {r['usual']} elsewhere" for r in rows]
+    more = f"; and {len(rows) - 2:,} more" if len(rows) > 2 else ""
+    return Check(
+        id=f"cluster.{name}",
+        host=hosts[0] if len(hosts) == 1 else ALL_NODES,
+        status=status,
+        summary=f"{'; '.join(words[:2])}{more}." if rows else agreed,
+        measured={"hosts": hosts, "differences": rows},
+        fixes=[fix] if rows else [],
+    )
+
+
+def compare_nodes(checks: list[Check]) -> list[Check]:
+    words = {"versions": "versions", "limits": "limits", "settings": "NCCL and Gloo settings"}
+    compared = [
+        _comparison(kind, list(_differences(kind, known)), f"The nodes have the same {words[kind]}.", _FIXES[kind])
+        for kind, known in facts(checks).items()
+    ]
+    again = Fix("Run it again: a node that stays slow is busy with other work, or faulty.")
+    return [*compared, _comparison("outliers", list(_outliers(checks)), "No node's own rates stand out.", again)]

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from statistics import median_high
 from typing import Any
 
-from faultbook.cluster import differences
-from faultbook.cluster.across import ALL
+from faultbook.cluster import across
 from faultbook.cluster.hostlists import hosts_text
 from faultbook.cluster.nodes import NODE
-from faultbook.records.checks import Check, Checks, Status
+from faultbook.records.checks import ALL_NODES, Check, Checks, Status
 from faultbook.units import rate_text
 
 KEPT = 0.8  # of the baseline's rate, for links and collectives
@@ -18,14 +17,14 @@ _WORDS = {"pass": "passes", "not_measured": "is not measured", "warn": "warns", 
 
 
 def _row(kind: str, status: Status, summary: str, **measured: Any) -> Check:
-    return Check(id=f"baseline.{kind}", host=ALL, status=status, summary=summary, measured=measured)
+    return Check(id=f"baseline.{kind}", host=ALL_NODES, status=status, summary=summary, measured=measured)
 
 
 def _statuses(result: Checks) -> dict[str, dict[str, Status]]:
     found: dict[str, dict[str, Status]] = defaultdict(dict)
     for check in result.checks:
         # A check of all nodes together changes its host with its verdict.
-        found[check.id][ALL if "hosts" in check.measured else check.host] = check.status
+        found[check.id][ALL_NODES if "hosts" in check.measured else check.host] = check.status
     return found
 
 
@@ -41,7 +40,7 @@ def _check_changes(now: Checks, before: Checks) -> Iterator[Check]:
                 changed[was, status].append(host)
         for (was, status), hosts in changed.items():
             worse = _RANK[status] > _RANK[was] or status == "not_measured"
-            where = "" if hosts == [ALL] else f" on {hosts_text(hosts)}"
+            where = "" if hosts == [ALL_NODES] else f" on {hosts_text(hosts)}"
             summary = f"`{name}` now {_WORDS[status]}{where}. In the baseline: {was.replace('_', ' ')}."
             verdict: Status = "fail" if status == "fail" else "warn" if worse else "pass"
             yield _row("checks", verdict, summary, check=name, hosts=hosts, before=was, now=status)
@@ -50,19 +49,19 @@ def _check_changes(now: Checks, before: Checks) -> Iterator[Check]:
 
 
 def _fact_changes(now: Checks, before: Checks) -> Iterator[Check]:
-    earlier, later = differences.facts(before.checks), differences.facts(now.checks)
+    earlier, later = across.facts(before.checks), across.facts(now.checks)
     for kind in later:
         for name in dict.fromkeys([*later[kind], *earlier[kind]]):
             old, new = earlier[kind].get(name, {}), later[kind].get(name, {})
             if kind == "settings":  # a variable that no node sets has no entry
-                old, new = old or {ALL: None}, new or {ALL: None}
+                old, new = old or {ALL_NODES: None}, new or {ALL_NODES: None}
             if not old:
                 continue
             usual = Counter(old.values()).most_common(1)[0][0]
             changed = defaultdict(list)
             for host, value in new.items():
-                if not differences.alike(name, was := old.get(host, usual), value):
-                    changed[tuple(differences.value_text(kind, name, each) for each in (was, value))].append(host)
+                if not across.alike(name, was := old.get(host, usual), value):
+                    changed[tuple(across.value_text(kind, name, each) for each in (was, value))].append(host)
             for (was, value), hosts in changed.items():
                 summary = f"{name} was {was}, and is now {value} on {hosts_text(hosts)}."
                 yield _row(kind, "warn", summary, what=name, hosts=hosts, before=was, now=value)
@@ -94,12 +93,12 @@ def _rate_changes(now: Checks, before: Checks) -> Iterator[Check]:
             yield row(name, earlier[name], new, KEPT, [rate_text(earlier[name]), rate_text(new)])
         else:
             yield _row("rates", "not_measured", f"{name}: the baseline has no such figure.")
-    own_before = differences.rates(before.checks)
-    for name, by_host in differences.rates(now.checks).items():
+    own_before = across.own_rates(before.checks)
+    for name, by_host in across.own_rates(now.checks).items():
         if by_host and own_before[name]:
             old, new = median_high(own_before[name].values()), median_high(by_host.values())
-            words = [differences.figure_text(name, rate) for rate in (old, new)]
-            yield row(f"The median node's {name}", old, new, differences.RATES[name][1], words)
+            words = [across.figure_text(name, rate) for rate in (old, new)]
+            yield row(f"The median node's {name}", old, new, across.RATES[name][1], words)
 
 
 def compare(now: Checks, before: Checks) -> Checks:

@@ -3,14 +3,28 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median_high
+from typing import Any
 
 from msgspec import Struct
 
-from faultbook.cluster.nodes import Link
+from faultbook.classes.collectives import checks as collectives
+from faultbook.cluster.across import joint_check, not_together
+from faultbook.cluster.hostlists import hosts_text
+from faultbook.cluster.nodes import LinkRate, Node
+from faultbook.records.base import Fix
+from faultbook.records.checks import Check, Status
+from faultbook.units import ranks_text, rate_text
 
 Pair = tuple[int, int]
 ROUNDS, RETESTS = 3, 2
 SLOW = 0.6  # of the typical rate: a link that came up at half its speed is below it, and noise mostly is not
+
+_INTERFACE = Fix(
+    "Name the interface that reaches the other nodes, and open the firewall between them on all ports.",
+    "export NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0  # yours, from `ip -br addr`",
+)
+_PORT = Fix("On the slow node, compare each port's rate and error counters with a sound node's.", "ibstat\nip -s link")
+_PATH = Fix("Both ends are fast with other nodes, so look at the switches between them, or at others' traffic.")
 
 
 def rounds(nodes: Sequence[int]) -> list[list[Pair]]:
@@ -25,7 +39,7 @@ def rounds(nodes: Sequence[int]) -> list[list[Pair]]:
     return planned
 
 
-class Rates(Struct):
+class BestRates(Struct):
     typical: float  # the median of each rank's best rate, outside the retests; 0 if no link worked
     best: dict[Pair, float]  # by source and target rank
     sending: dict[int, float]  # each rank's best
@@ -49,7 +63,7 @@ class Rates(Struct):
         return [pair for pair, rate in self.best.items() if self.is_slow(rate) and blamed.isdisjoint(pair)]
 
 
-def _bests(links: Iterable[Link]) -> tuple[dict[Pair, float], dict[int, float], dict[int, float]]:
+def _bests(links: Iterable[LinkRate]) -> tuple[dict[Pair, float], dict[int, float], dict[int, float]]:
     best: dict[Pair, float] = defaultdict(float)
     sending: dict[int, float] = defaultdict(float)
     receiving: dict[int, float] = defaultdict(float)
@@ -60,14 +74,14 @@ def _bests(links: Iterable[Link]) -> tuple[dict[Pair, float], dict[int, float], 
     return best, sending, receiving
 
 
-def rates(links: Sequence[Link]) -> Rates:
+def rates(links: Sequence[LinkRate]) -> BestRates:
     # A retest has the network to itself, so it may clear a rank but must not raise the bar for the others.
     _, sending, receiving = _bests(link for link in links if not link.retest)
     working = [rate for rate in (*sending.values(), *receiving.values()) if rate]
-    return Rates(median_high(working or [0]), *_bests(links))
+    return BestRates(median_high(working or [0]), *_bests(links))
 
 
-def retest(links: Sequence[Link], node_of: Mapping[int, int]) -> list[Pair]:
+def retest(links: Sequence[LinkRate], node_of: Mapping[int, int]) -> list[Pair]:
     """Each doubtful node with a sound one, a stranger if possible; then each slow link between sound nodes again."""
     found = rates([link for link in links if link.source in node_of and link.target in node_of])
     if not found.typical:
@@ -87,3 +101,80 @@ def retest(links: Sequence[Link], node_of: Mapping[int, int]) -> list[Pair]:
             paired.update(pair)
             pairs.append(pair)
     return pairs
+
+
+def _matrix(found: BestRates, host_of: dict[int, str]) -> list[dict[str, Any]]:
+    """For each pair of nodes and direction, the rate of its slowest pair of ranks."""
+    slowest: dict[tuple[str, str], float] = {}
+    for (source, target), rate in found.best.items():
+        hosts = host_of[source], host_of[target]
+        slowest[hosts] = min(rate, slowest.get(hosts, rate))
+    return [
+        {"from": source, "to": target, "bytes_per_s": rate, "slow": found.is_slow(rate)}
+        for (source, target), rate in slowest.items()
+    ]
+
+
+def _slow_rank_text(rank: int, found: BestRates) -> str:
+    ways = (("sends", found.sending[rank]), ("receives", found.receiving[rank]))
+    slow = [f"{verb} at {rate_text(rate)}" for verb, rate in ways if found.is_slow(rate)]
+    return f"{' and '.join(slow)} at best" if any(rate for _, rate in ways) else "reaches no other node"
+
+
+def _link_verdict(
+    found: BestRates, host_of: dict[int, str], tried: list[LinkRate], backend: str
+) -> tuple[Status, str, list[Fix]]:
+    def error_of(ranks: set[int]) -> str:
+        return next((f" {link.error}" for link in tried if link.error and link.source in ranks), "")
+
+    typical = f"against a typical {rate_text(found.typical)} on {backend}"
+    if not found.typical:
+        return "fail", f"No link between nodes works on {backend}.{error_of(set(host_of))}", [_INTERFACE]
+    if slow := found.slow_ranks():
+        worst = min(slow, key=lambda rank: min(found.sending[rank], found.receiving[rank]))
+        hosts = {host_of[rank] for rank in slow}
+        who = f"{hosts_text(hosts)} ({ranks_text(slow)})"
+        who = who if len(hosts) == 1 else f"{who} are slow. The worst, {host_of[worst]},"
+        error = error_of({worst}) if found.sending[worst] == 0 else ""
+        return "fail", f"{who} {_slow_rank_text(worst, found)}, {typical}.{error}", [_INTERFACE if error else _PORT]
+    if odd := found.unexplained():
+        source, target = worst_link = min(odd, key=lambda pair: found.best[pair])
+        link = f"The link from {host_of[source]} to {host_of[target]}"
+        more = f" {len(odd) - 1:,} more are slow." if len(odd) > 1 else ""
+        if not found.best[worst_link]:
+            return "fail", f"{link} does not work.{more}{error_of({source})}", [_INTERFACE]
+        two = len(set(host_of.values())) == 2
+        blame = "A third node would tell which end is at fault." if two else "No one node explains it."
+        summary = f"{link} carries {rate_text(found.best[worst_link])}, {typical}.{more} {blame}"
+        return "warn", summary, [_PORT if two else _PATH]
+    span = f"{rate_text(min(found.best.values()))} to {rate_text(max(found.best.values()))}"
+    return "pass", f"No node stands out: {len(found.best):,} links carry {span} on {backend}.", []
+
+
+def judge_links(nodes: Sequence[Node], gone: set[str]) -> Check:
+    """A link that failed because its other end is `gone` says nothing about the network."""
+    host_of = {rank: node.host for node in nodes for rank in node.ranks}
+    there = {rank for rank, host in host_of.items() if host not in gone}
+    tried = [
+        link
+        for node in nodes
+        for link in node.readings.links
+        if {link.source, link.target} <= (there if link.error else host_of.keys())
+    ]
+    if not tried:
+        return not_together("collective.links", nodes, slow_ranks=[])
+    found = rates(tried)
+    backend = next(node.readings.backend for node in nodes if node.readings.links)
+    status, summary, fixes = _link_verdict(found, host_of, tried, collectives.BACKENDS[backend])
+    return joint_check(
+        "collective.links",
+        status,
+        summary,
+        list(dict.fromkeys(host_of[rank] for rank in found.slow_ranks())),
+        fixes,
+        slow_ranks=found.slow_ranks(),
+        backend=backend,
+        rounds=max(node.readings.rounds for node in nodes),
+        typical_bytes_per_s=found.typical,
+        links=_matrix(found, host_of),
+    )

@@ -9,8 +9,7 @@ from typing import Any
 from faultbook.children import Progress
 from faultbook.classes import all_classes, class_named
 from faultbook.classes.shm.checks import ASSUMED_RANKS
-from faultbook.cluster.launches import Launch
-from faultbook.cluster.nodes import Node
+from faultbook.cluster.nodes import Launch, Node
 from faultbook.errors import FaultbookError
 from faultbook.options import Values
 from faultbook.probes import probe

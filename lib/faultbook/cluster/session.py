@@ -2,25 +2,81 @@
 
 import contextlib
 import os
+import re
+import shlex
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from faultbook.children import Place, Progress
+from faultbook.children import Place, Progress, run, split_command
 from faultbook.classes import class_names
 from faultbook.classes.collectives.checks import MAX_BYTES
-from faultbook.cluster import local, merging, roll
+from faultbook.cluster import local, merging
 from faultbook.cluster.hostlists import expand
-from faultbook.cluster.launches import Launch, detect
-from faultbook.cluster.nodes import Node, NodeFile, read_folder
-from faultbook.cluster.remote import through_launcher
+from faultbook.cluster.nodes import Launch, Node, NodeFile, detect, read_folder
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
 from faultbook.options import Option, Values, resolve
 from faultbook.records.checks import Checks
+from faultbook.records.stored import from_json
+
+DEADLINE_S = 3600  # the queue counts too
+# Launchers may put a label before each line: `srun --label`, `torchrun --tee`.
+_OPENING = re.compile(r'^(.*)\{\r?\n\1 "schema":', re.MULTILINE)
+
+
+def command_for(place: Place, values: Values) -> list[str]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+    words = split_command(place.launcher, "the launcher")
+    if "preflight" in words:  # the user has written the whole command
+        return [*words, *flags, "--json"]
+    arguments = ["-m", "faultbook", "preflight", *flags, "--json"]
+    if not any(Path(word).name in ("torchrun", "torch.distributed.run") for word in words):
+        return place.command(*arguments)
+    return [*words, *(map(shlex.quote, arguments) if Path(words[0]).name == "ssh" else arguments)]
+
+
+def report_in(output: str) -> Checks | None:
+    opening = _OPENING.search(output)
+    if not opening:
+        return None
+    label, lines = opening[1], []
+    for line in output[opening.start() :].splitlines():
+        if line.startswith(label) and (text := line[len(label) :])[:1] in ("{", " ", "}"):
+            lines.append(text)
+            if text == "}":
+                break
+    result = from_json("\n".join(lines).encode(), "the launcher's output")
+    return result if isinstance(result, Checks) else None
+
+
+def through_launcher(place: Place, values: Values, progress: Progress) -> Checks:
+    command = command_for(place, values)
+    progress(shlex.join(command))
+
+    def show(line: str) -> None:
+        if re.match(r"(\S+: ?)?(Checking|Waiting|Testing|Timing|Rank \d+|srun:) ", line):
+            progress(line)
+
+    with tempfile.NamedTemporaryFile(prefix="faultbook-") as stdout:
+        # Apart from stderr, where other ranks' lines could land in the middle of the report.
+        wrapped = ["sh", "-c", 'exec "$@" >"$0"', stdout.name, *command]
+        done = run(wrapped, deadline_s=DEADLINE_S, env={"FAULTBOOK_LAUNCHER": "", "FAULTBOOK_PYTHON": ""}, on_line=show)
+        output = stdout.read().decode(errors="replace")
+    if result := report_in(output):
+        return result
+    said = [line.strip() for line in (output + done.output).splitlines() if re.search(r"\w", line)]
+    telling = [line for line in said if re.search(r"faultbook: |No module named|not found", line)]
+    last = f": {(telling or said)[-1][:300]}" if said else ""
+    how = f"did not end within {DEADLINE_S // 60} minutes" if done.timed_out else f"ended with status {done.returncode}"
+    last += ". Install faultbook there" * last.endswith("No module named faultbook")
+    kept = f". Open the folder {values['out']} for what the nodes saved" if values["out"] else ""
+    raise FaultbookError(f"`{place.launcher}` {how}, and printed no report{last}{kept}")
+
 
 TIMEOUT_S = 60
 OPTIONS = (
@@ -99,17 +155,21 @@ def _under_srun(
     """The tasks meet only in the folder. None for a task that leaves the verdict to task 0."""
     if launch.local_rank:
         return None
-    node, doubts = _by_itself(launch, values, folder, progress if launch.rank == 0 else lambda _: None)
+    node, file_problems = _by_itself(launch, values, folder, progress if launch.rank == 0 else lambda _: None)
     if folder and launch.rank == 0:
         progress(f"Waiting for the other nodes' files in {folder}")
         others, stale = _await_files(launch, folder, values["timeout"])
-        return merging.merge([node, *others], expected or (expand(launch.hosts) if launch.hosts else []), stale, doubts)
-    if folder and not doubts:
+        return merging.merge(
+            [node, *others], expected or (expand(launch.hosts) if launch.hosts else []), stale, file_problems
+        )
+    if folder and not file_problems:
         return None
     if launch.nodes > 1 and not folder:
-        doubts.append(f"This is one node of {launch.nodes:,}. With --out on a shared folder, one report has them all.")
+        file_problems.append(
+            f"This is one node of {launch.nodes:,}. With --out on a shared folder, one report has them all."
+        )
     node.nodes, node.node_rank = 1, 0
-    result = merging.merge([node], doubts=doubts)
+    result = merging.merge([node], file_problems=file_problems)
     for reason in result.objections() if launch.rank else ():  # no report will speak for this node
         progress(reason)
     return result
@@ -117,11 +177,11 @@ def _under_srun(
 
 def _alone(launch: Launch, values: Values, folder: Path | None, expected: list[str], progress: Progress) -> Checks:
     if not (folder and expected):
-        node, doubts = _by_itself(launch, values, folder, progress)
-        return merging.merge([node], expected, doubts=doubts)
+        node, file_problems = _by_itself(launch, values, folder, progress)
+        return merging.merge([node], expected, file_problems=file_problems)
     saved = read_folder(folder)[0] if folder.is_dir() else []
-    is_expected = roll.unmatched(expected, [local.new_node(launch, values)]) != expected
-    if is_expected or roll.unmatched(expected, saved) == expected:
+    is_expected = merging.unmatched(expected, [local.new_node(launch, values)]) != expected
+    if is_expected or merging.unmatched(expected, saved) == expected:
         _by_itself(launch, values, folder, progress)
     else:
         progress(f"{launch.host} is not among the expected hosts: merging their files in {folder}")
@@ -168,7 +228,7 @@ def preflight(
         return finish(merging.merge_folder(folder, expected, launch.job if expected else ""))
     if launch.by == "torchrun":
         with _recording(launch, values, folder) as file:
-            from faultbook.cluster.together import take_part  # after the first write, since torch loads slowly
+            from faultbook.cluster.torchrun import take_part  # after the first write, since torch loads slowly
 
             return take_part(launch, values, file, expected, finish, tell)
     if launch.by == "srun":

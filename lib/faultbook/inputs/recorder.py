@@ -18,7 +18,7 @@ from typing import Any
 
 import msgspec
 
-from faultbook.inputs.recorder_decoding import Reply, Request, receive, send
+from faultbook.inputs.recorder_decoding import DecodedDump, DumpFile, receive, send
 from faultbook.records.diagnosis import Unread
 from faultbook.records.dumps import MOST_RANKS, Dump
 
@@ -77,7 +77,7 @@ class _Readers:
         for thread in list(self._children):
             self._end(thread)
 
-    def read(self, request: Request) -> Dump | str:
+    def read(self, request: DumpFile) -> Dump | str:
         try:
             child = self._child()
         except OSError as error:
@@ -85,14 +85,14 @@ class _Readers:
         assert child.stdin and child.stdout
         try:
             send(child.stdin, request)
-            reply = msgspec.msgpack.decode(receive(child.stdout), type=Reply)
+            reply = msgspec.msgpack.decode(receive(child.stdout), type=DecodedDump)
         except (OSError, ValueError, msgspec.MsgspecError):
             self._end(threading.get_ident())
             return "the dump is damaged: reading it crashed, or took more time than its size can explain"
         return reply.whole(self._shared) or reply.problem
 
 
-def _decode_all(requests: list[Request]) -> list[Dump | str]:
+def _decode_all(requests: list[DumpFile]) -> list[Dump | str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     readers = _Readers()
     wanted = 1 if len(requests) <= _FEW_FILES else 2 + len(requests) // _FILES_PER_CHILD
@@ -121,7 +121,7 @@ def _ranks(names: Sequence[str], world: int) -> list[int | None]:
 def read_dumps(files: Sequence[tuple[str, Path | bytes]]) -> tuple[list[Dump], list[Unread]]:
     """Read files given by name and by path or content: one dump for each rank, and why the others were not used."""
     results = _decode_all(
-        [Request(content=file) if isinstance(file, bytes) else Request(path=os.fsencode(file)) for _, file in files]
+        [DumpFile(content=file) if isinstance(file, bytes) else DumpFile(path=os.fsencode(file)) for _, file in files]
     )
     names = [name for name, _ in files]
     world = max((result.world_size for result in results if isinstance(result, Dump)), default=0)

@@ -18,7 +18,7 @@ from typing import IO, Annotated, Any, NoReturn
 import msgspec
 from msgspec import Meta, Struct
 
-from faultbook.records.dumps import MOST_RANKS, Call, Dump, Group, Issue, Lane, Transfer, channel, op_name
+from faultbook.records.dumps import MOST_RANKS, Call, Dump, DumpedGroup, Issue, Lane, Transfer, channel, op_name
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Shapes = tuple[tuple[int, ...], ...]
@@ -33,12 +33,12 @@ _MOST_TRANSFERS = 16
 _LAST_ISSUES = 4
 
 
-class Request(Struct):
+class DumpFile(Struct):
     path: bytes = b""
     content: bytes = b""
 
 
-class Reply(Struct):
+class DecodedDump(Struct):
     """A lane's calls travel as indexes into `calls`: a job repeats a few calls thousands of times."""
 
     dump: Dump | None = None
@@ -59,7 +59,7 @@ class Reply(Struct):
         return self.dump
 
 
-class _Entry(Struct, gc=False):
+class _RecorderEntry(Struct, gc=False):
     """In the order that torch writes them, which msgspec matches fastest."""
 
     frames: Any = None
@@ -81,7 +81,7 @@ class _Entry(Struct, gc=False):
 
 
 class _Document(Struct):
-    entries: list[_Entry] = []
+    entries: list[_RecorderEntry] = []
     version: Any = None
     pg_config: Any = None
     pg_status: Any = None
@@ -97,8 +97,8 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def _document(content: bytes) -> _Document:
-    document: _Document | list[_Entry]
-    kinds: Any = _Document | list[_Entry]
+    document: _Document | list[_RecorderEntry]
+    kinds: Any = _Document | list[_RecorderEntry]
     if content.startswith(b"\x80") or content.lstrip()[:1] not in (b"{", b"["):
         # The unpickler reads ahead only through `peek`, which BytesIO lacks. It doubles the speed.
         document = msgspec.convert(_PlainUnpickler(io.BufferedReader(io.BytesIO(content), 1 << 20)).load(), kinds)
@@ -111,7 +111,7 @@ def _document(content: bytes) -> _Document:
     return document
 
 
-def _call(entry: _Entry) -> Call:
+def _call(entry: _RecorderEntry) -> Call:
     def count(shapes: Shapes) -> int | None:
         return min(abs(sum(map(math.prod, shapes))), 1 << 62) if shapes else None
 
@@ -120,7 +120,7 @@ def _call(entry: _Entry) -> Call:
     return Call(op, count(entry.input_sizes), count(entry.output_sizes), "+".join(sorted(set(dtypes)))[:80])
 
 
-def _issue(order: int, entry: _Entry) -> Issue:
+def _issue(order: int, entry: _RecorderEntry) -> Issue:
     frames = entry.frames[:_MOST_FRAMES] if isinstance(entry.frames, list) else []
     parts = [[frame.get(key) for key in ("filename", "line", "name")] for frame in frames if isinstance(frame, dict)]
     return Issue(
@@ -131,11 +131,13 @@ def _issue(order: int, entry: _Entry) -> Issue:
     )
 
 
-def _on_gloo(entry: _Entry) -> bool:
+def _on_gloo(entry: _RecorderEntry) -> bool:
     return (entry.profiling_name or "").startswith("gloo:")
 
 
-def _lane(entries: list[_Entry], orders: dict[int, int], table: dict[Any, int], reply: Reply) -> tuple[Lane, list[int]]:
+def _lane(
+    entries: list[_RecorderEntry], orders: dict[int, int], table: dict[Any, int], reply: DecodedDump
+) -> tuple[Lane, list[int]]:
     """`orders` gives the position in `entries` of each sequence number."""
     last = max(orders)
     gloo = _on_gloo(entries[orders[last]])
@@ -161,7 +163,7 @@ def _lane(entries: list[_Entry], orders: dict[int, int], table: dict[Any, int], 
     return Lane(last=last, finished=finished, first=first, issues=issues, hides_timeouts=gloo), indexes
 
 
-def _add_transfers(dump: Dump, group: str, entries: list[_Entry], orders: Iterable[int]) -> None:
+def _add_transfers(dump: Dump, group: str, entries: list[_RecorderEntry], orders: Iterable[int]) -> None:
     posted: Counter[str] = Counter()
     unfinished: list[tuple[int, int, int, int, int]] = []
     batch: list[tuple[int, int, int, int]] = []
@@ -196,7 +198,7 @@ def _add_groups(dump: Dump, config: Any) -> None:
                 dump.world_size = max(dump.world_size, max(ranks) + 1)
                 if isinstance(name, str | int) and name != "":  # Gloo files every group under the empty name
                     description = about.get("desc") if isinstance(about.get("desc"), str) else ""
-                    dump.groups[str(name)[:300]] = Group(description[:300], ranks)
+                    dump.groups[str(name)[:300]] = DumpedGroup(description[:300], ranks)
 
 
 def _evicted(status: Any, present: set[str]) -> list[tuple[int, int]]:
@@ -209,7 +211,7 @@ def _evicted(status: Any, present: set[str]) -> list[tuple[int, int]]:
     return [pair for pair in counters if max(map(abs, pair)) < 1 << 62]
 
 
-def _sorted_out(entries: list[_Entry], orders: list[int]) -> tuple[dict[int, int], list[int]]:
+def _sorted_out(entries: list[_RecorderEntry], orders: list[int]) -> tuple[dict[int, int], list[int]]:
     """One group's collectives by sequence number, and its sends and receives."""
     titles = {entries[order].profiling_name for order in orders}
     transferring = {title for title in titles if title and (":send" in title or ":recv" in title)}
@@ -228,11 +230,11 @@ def _sorted_out(entries: list[_Entry], orders: list[int]) -> tuple[dict[int, int
     return collectives, transfers
 
 
-def decode(content: bytes) -> Reply:
+def decode(content: bytes) -> DecodedDump:
     document = _document(content)
     entries = document.entries[-_MOST_CALLS:]
     dump = Dump(wrapped=bool(entries) and entries[0].record_id > 0)
-    reply = Reply(dump, [None])
+    reply = DecodedDump(dump, [None])
     _add_groups(dump, document.pg_config)
     by_group: defaultdict[Any, list[int]] = defaultdict(list)
     for order, entry in enumerate(entries):
@@ -242,7 +244,7 @@ def decode(content: bytes) -> Reply:
     table: dict[Any, int] = {}
     for key, positions in by_group.items():
         name, description = (str(part)[:300] for part in (*(key if isinstance(key, tuple) else [key]), "")[:2])
-        dump.groups.setdefault(name, Group(description))
+        dump.groups.setdefault(name, DumpedGroup(description))
         collectives, transfers = _sorted_out(entries, positions)
         _add_transfers(dump, name, entries, transfers)
         if collectives and not (transfers and entries[positions[0]].collective_seq_id is None):
@@ -258,25 +260,25 @@ def _limit(size: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, ((512 << 20) + 40 * size, resource.getrlimit(resource.RLIMIT_DATA)[1]))
 
 
-def _answer(request: Request) -> Reply:
+def _answer(request: DumpFile) -> DecodedDump:
     try:
         path = Path(request.path.decode(errors="surrogateescape"))
         size = path.stat().st_size if request.path else len(request.content)
         if not 0 < size <= _MOST_BYTES:
-            return Reply(problem="too large to be a Flight Recorder dump" if size else "the dump is empty")
+            return DecodedDump(problem="too large to be a Flight Recorder dump" if size else "the dump is empty")
         _limit(size)
         return decode(path.read_bytes() if request.path else request.content)
     except OSError as error:
-        return Reply(problem=error.strerror or "cannot be read")
+        return DecodedDump(problem=error.strerror or "cannot be read")
     except _Refusal as error:
-        return Reply(problem=str(error))
+        return DecodedDump(problem=str(error))
     except msgspec.ValidationError as error:
-        return Reply(problem=f"not a Flight Recorder dump: {str(error)[:160]}")
+        return DecodedDump(problem=f"not a Flight Recorder dump: {str(error)[:160]}")
     except Exception:  # a damaged pickle can raise nearly any type
-        return Reply(problem="the dump is truncated or damaged")
+        return DecodedDump(problem="the dump is truncated or damaged")
 
 
-def send(pipe: IO[bytes], message: Request | Reply) -> None:
+def send(pipe: IO[bytes], message: DumpFile | DecodedDump) -> None:
     data = msgspec.msgpack.encode(message)
     pipe.write(_LENGTH.pack(len(data)))
     pipe.write(data)
@@ -293,4 +295,4 @@ def serve() -> None:
     gc.disable()  # it would walk each dump's containers again and again while they are built
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while data := receive(sys.stdin.buffer):
-        send(sys.stdout.buffer, _answer(msgspec.msgpack.decode(data, type=Request)))
+        send(sys.stdout.buffer, _answer(msgspec.msgpack.decode(data, type=DumpFile)))

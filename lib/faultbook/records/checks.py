@@ -10,6 +10,7 @@ from faultbook.records.base import Fix, Result
 
 Status = Literal["pass", "warn", "fail", "not_measured"]
 WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "not_measured", "pass")
+ALL_NODES = "all nodes"  # the host of a check that is about no node in particular
 
 
 class Check(Struct, kw_only=True):

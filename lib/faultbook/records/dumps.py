@@ -85,7 +85,7 @@ class Transfer(Struct):
     number: int  # among the transfers between these ends that the buffer holds, from 1
 
 
-class Group(Struct):
+class DumpedGroup(Struct):
     description: str = ""
     ranks: list[int] = []  # empty when the dump does not say
 
@@ -95,7 +95,7 @@ class Dump(Struct, kw_only=True):
     rank: int = 0  # from the file's name: a dump does not state it
     wrapped: bool = False
     world_size: int = 0  # at least
-    groups: dict[str, Group] = {}
+    groups: dict[str, DumpedGroup] = {}
     lanes: dict[str, Lane] = {}
     transfers: list[Transfer] = []
     posted: dict[str, int] = {}  # how many transfers the buffer holds, by `channel`

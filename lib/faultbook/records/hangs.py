@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 WAITS = ("collective.timeout", "collective.absent_rank")  # the causes that are reported by ranks that waited
-Verdict = Literal[
+HangVerdict = Literal[
     "absent",  # some ranks never issued it
     "alone",  # a few issued it, and the rest never did
     "late",  # some issued it after the others had given up
@@ -15,14 +15,14 @@ Verdict = Literal[
     "all_entered",
     "unclear",
 ]
-State = Literal["finished", "waiting", "different", "late", "absent", "unknown"]
+CallState = Literal["finished", "waiting", "different", "late", "absent", "unknown"]
 
 
-class Row(Struct):
+class AlikeRanks(Struct):
     """Ranks whose last collectives went alike: a state and a call for each sequence number of the grid."""
 
     ranks: list[int]
-    states: list[State]
+    states: list[CallState]
     calls: list[str]
 
 
@@ -32,11 +32,12 @@ class Wait(Struct):
     awaited: list[int]  # empty when nobody is known to be missing
 
 
-class Stack(Struct):
+class CallStack(Struct):
     rank: int
     call: str
     frames: list[str]  # innermost first
     at_fault: bool
+    finished: bool = False  # the stack of the rank's last call, which it has since left
 
 
 class Hang(Struct, kw_only=True):
@@ -45,7 +46,7 @@ class Hang(Struct, kw_only=True):
     # The log counts elements and gives no dtype, so the size is a range. The whole buffer, as nccl-tests counts it.
     bytes_low: int | None = None
     bytes_high: int | None = None
-    verdict: Verdict = "unclear"
+    verdict: HangVerdict = "unclear"
     group: str = ""
     seq: int | None = None
     silent: list[int] = []  # members of the group about which there is no evidence
@@ -56,7 +57,7 @@ class Hang(Struct, kw_only=True):
     explaining_bytes_per_s: float | None = None  # only a link slower than this would use up the timeout
     suggested_timeout_s: int | None = None
     printed: list[str] = []  # what the job printed as the wait began, or during it
-    stacks: list[Stack] = []
+    stacks: list[CallStack] = []
     seqs: list[int | None] = []  # the grid's columns; None where the backend gives no number
-    rows: list[Row] = []
+    rows: list[AlikeRanks] = []
     waits: list[Wait] = []

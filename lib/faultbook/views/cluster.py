@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from faultbook.cluster.across import ALL
+from faultbook.classes.collectives.plots import from_probe as sweep_pictures
 from faultbook.cluster.hostlists import compress, hosts_text
 from faultbook.cluster.nodes import NODE
 from faultbook.records.base import Fix
-from faultbook.records.checks import WORST_FIRST, Check, Checks, Status
+from faultbook.records.checks import ALL_NODES, WORST_FIRST, Check, Checks, Status
 from faultbook.units import counted, moment, natural
 from faultbook.views import checks as checks_view
-from faultbook.views import cluster_pictures, sweep
+from faultbook.views import cluster_pictures
 from faultbook.views.blocks import Badge, Banner, Block, Details, Heading, Table, Text
 from faultbook.views.checks import badge
 
@@ -18,7 +18,7 @@ MOST_ROWS = 16  # nodes in a table; more become a picture
 
 
 def _at_fault(check: Check) -> list[str]:
-    return list(check.measured.get("hosts", [] if check.host == ALL else [check.host]))
+    return list(check.measured.get("hosts", [] if check.host == ALL_NODES else [check.host]))
 
 
 def _grouped(checks: Sequence[Check], *statuses: Status) -> list[list[Check]]:
@@ -38,7 +38,12 @@ def _where(group: list[Check], hosts: list[str]) -> str:
 def _saying(group: list[Check], hosts: list[str]) -> str:
     """The first check's summary, with whom it is about unless it says so itself."""
     first, where = group[0], _where(group, hosts)
-    if len(hosts) == 1 or "hosts" in first.measured or first.host == ALL or (first.id == NODE and len(group) == 1):
+    if (
+        len(hosts) == 1
+        or "hosts" in first.measured
+        or first.host == ALL_NODES
+        or (first.id == NODE and len(group) == 1)
+    ):
         return first.summary
     alike = first.id == NODE or all(check.summary == first.summary for check in group)
     return f"On {where}{'' if alike else f', such as {first.host}'}: {first.summary}"
@@ -77,7 +82,7 @@ def _grid(checks: Sequence[Check], hosts: list[str]) -> cluster_pictures.Grid:
         if check.optional and check.status == "not_measured" and not check.id.startswith("gpu."):
             continue
         blamed = _at_fault(check)
-        if check.host == ALL or "hosts" in check.measured:
+        if check.host == ALL_NODES or "hosts" in check.measured:
             for host in present:
                 grid[host].setdefault(check.id, "pass" if blamed else check.status)
         for host in blamed:
@@ -139,18 +144,18 @@ def _each_node(checks: Sequence[Check], grid: cluster_pictures.Grid) -> list[Blo
 
 def blocks(result: Checks) -> list[Block]:
     checks = result.checks
-    hosts = sorted({check.host for check in checks} - {ALL}, key=natural)
+    hosts = sorted({check.host for check in checks} - {ALL_NODES}, key=natural)
     problems = _grouped(checks, "fail", "warn")
     parts: list[Block] = [_banner(result, hosts, problems)]
     if len(hosts) <= 1:
         measured = [check for check in checks if check.status != "not_measured"]
         parts.append(checks_view.table(sorted(measured, key=lambda check: WORST_FIRST.index(check.status))))
-        parts += [*_fixes(problems, hosts), *_not_measured(checks, hosts), *sweep.pictures(checks, None)]
+        parts += [*_fixes(problems, hosts), *_not_measured(checks, hosts), *sweep_pictures(checks, None)]
     else:
-        together = [check for check in checks if check.host == ALL or "hosts" in check.measured]
+        together = [check for check in checks if check.host == ALL_NODES or "hosts" in check.measured]
         grid = _grid(checks, hosts)
         parts += [_rows([*problems, *_grouped(together, "pass")], hosts), *_fixes(problems, hosts)]
         parts += [Heading("Nodes by checks"), _class_table(grid)] if len(hosts) <= MOST_ROWS else []
         parts += [cluster_pictures.nodes_by_checks(grid), *cluster_pictures.links(checks, hosts), *_outliers(checks)]
-        parts += [*sweep.pictures(together, None), *_not_measured(checks, hosts), *_each_node(checks, grid)]
+        parts += [*sweep_pictures(together, None), *_not_measured(checks, hosts), *_each_node(checks, grid)]
     return [*parts, Text(f"Measured at {moment(result.created)}.", muted=True)]

@@ -3,20 +3,20 @@
 import re
 
 from faultbook.records.diagnosis import Finding
-from faultbook.records.hangs import Hang, Stack
+from faultbook.records.hangs import CallStack, Hang
 from faultbook.views.blocks import Block, Code, Details, Table, Text
 
 _PLUMBING = re.compile(r"/(?:torch|multiprocessing)/|<frozen |runpy\.py|^\?\?:")
 _MOST_FRAMES = 8
 
 
-def _own_frames(stack: Stack) -> list[str]:
+def _own_frames(stack: CallStack) -> list[str]:
     """Outermost first, as Python prints them, and without torch's own unless they are all there is."""
     own = [frame for at, frame in enumerate(stack.frames) if at == 0 or not _PLUMBING.search(frame)]
     return (own if len(own) > 1 else stack.frames)[::-1]
 
 
-def _stacks(stacks: list[Stack]) -> list[Block]:
+def _stacks(stacks: list[CallStack]) -> list[Block]:
     """Two stacks are shown from the place where they part."""
     frames = [_own_frames(stack) for stack in stacks]
     shared = next((at for at, level in enumerate(zip(*frames, strict=False)) if len(set(level)) > 1), 0)

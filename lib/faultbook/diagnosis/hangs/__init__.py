@@ -1,22 +1,101 @@
 """Explain a hang from logs, from Flight Recorder dumps, or from both.
 
 The `from_*` modules reduce each kind of evidence to standoffs, `verdicts` finds the one at the root and the ranks
-at fault, and `report` writes the finding.
+at fault, and `report` writes the finding. Messages that state their finding outright are handled here.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from faultbook.diagnosis.hangs import direct, from_dumps, from_reports, from_watchdog, report
-from faultbook.diagnosis.hangs.activity import Activity, activity, went_on
-from faultbook.diagnosis.hangs.lines import named, timeout_of
+from faultbook.causes.catalogue import load_catalogue
+from faultbook.diagnosis.hangs import from_dumps, from_logs, report
+from faultbook.diagnosis.hangs.activity import LastWork, activity, went_on
+from faultbook.diagnosis.hangs.from_logs import named, number, quote, rank_list, rank_of, timeout_of
 from faultbook.diagnosis.hangs.standoffs import Standoff
-from faultbook.diagnosis.hangs.verdicts import Clues, judge, mismatch
+from faultbook.diagnosis.hangs.verdicts import LogContext, judge, mismatch
 from faultbook.records.diagnosis import Event, Finding, Unread
 from faultbook.records.dumps import MOST_RANKS, Dump
 from faultbook.records.hangs import WAITS
 from faultbook.units import ranks_text
+
+# The rank that prints one of these differs from the rest. Other messages are printed by victims too.
+_PRINTED_BY_CULPRIT = ("parameter_shape", "garbled_object")
+_MOST_QUOTED = 4
+
+
+def _summary(event: Event) -> str:
+    signature = next(signature for signature in load_catalogue().signature if signature.id == event.signature)
+    return signature.summary.format_map(defaultdict(str, event.fields))
+
+
+def _singled_out(lines: Sequence[Event], world: int) -> list[int]:
+    ranks = {rank for event in lines for rank in rank_list(event.fields.get("odd", ""))}
+    ranks |= {event.rank for event in named(lines, *_PRINTED_BY_CULPRIT) if event.rank is not None}
+    if lines[0].cause == "collective.unused_parameters":  # every rank that has such parameters says so itself
+        ranks |= {event.rank for event in lines if event.rank is not None} if ranks else set()
+        if ranks == {0} and not world:  # often the only rank whose output is kept
+            return []
+    counts = {
+        rank: event.fields[count]
+        for event in named(lines, "parameter_count")
+        for who, count in (("other", "theirs"), ("member", "own"))
+        if (rank := number(event, who)) is not None
+    }
+    for count in set(counts.values()):
+        holders = {rank for rank in counts if counts[rank] == count}
+        # On a tie, a rank with no parameters at all is the odd one.
+        ranks |= holders if 2 * len(holders) < len(counts) + (count == "0") else set()
+    return sorted(ranks) if len(ranks) == 1 or 2 * len(ranks) < world else []
+
+
+def _stated(lines: Sequence[Event], world: int, facts: Mapping[str, Any]) -> Finding:
+    """The finding of the first of `lines`, which all have one cause."""
+    catalogue, first = load_catalogue(), lines[0]
+    confidence = next(signature.confidence for signature in catalogue.signature if signature.id == first.signature)
+    distinct = list({event.signature: event for event in reversed(lines)}.values())[::-1]
+    distinct.sort(key=lambda event: event is not first)
+    finding = catalogue[first.cause or ""].finding(confidence, " ".join(map(_summary, distinct[:2])))
+    finding.evidence = [quote(event) for event in distinct[:_MOST_QUOTED]]
+    # mp.spawn shows the error of one rank only, however many raised it.
+    hidden = "spawn" in str(facts.get("launcher")) and first.cause == "collective.unused_parameters"
+    finding.ranks = [] if hidden else _singled_out(lines, world)
+    if first.cause != "collective.unused_parameters":
+        finding.entered, finding.missing = [], []
+        finding.longer_timeout_helps = "no" if first.cause == "collective.mismatch" else "unknown"
+    return finding
+
+
+def _store_barrier(events: Sequence[Event], other_failure: bool) -> Finding | None:
+    """The barrier at the end of `init_process_group` and `new_group`. Healthy jobs wait in it too, and then go on."""
+    completed = {event.fields.get("key") for event in named(events, "store_completed")}
+    lines = named(events, "store_timeout")
+    timed_out = bool(lines)
+    lines += [e for e in named(events, "store_waiting") if not completed & {e.fields["key"], None}]
+    if not lines:
+        return None
+    last = lines[0] if timed_out else lines[-1]
+    key, size, joined = last.fields.get("key", ""), number(last, "size") or 0, number(last, "joined") or 0
+    heard = {rank for event in lines if event.fields.get("key") == key and (rank := rank_of(event)) is not None}
+    if not timed_out and (other_failure or sum(event.count for event in lines) < 2):
+        return None
+    # The first barrier belongs to init_process_group, and the later ones to new_group.
+    later = bool(completed) or key.rpartition(":")[2] not in ("", "0", "1")
+    cause = load_catalogue()["collective.absent_rank" if later and joined < size else "rendezvous.unreachable"]
+    summary = _summary(last)
+    if joined > size > 0:
+        summary = f"{joined} workers joined a group of {size}: the store still counts those of an earlier start."
+    elif size:
+        summary = f"Only {joined} of {size} ranks joined the process group."
+    finding = cause.finding("likely" if timed_out else "possible", summary, evidence=[quote(last)])
+    finding.entered, finding.missing, finding.longer_timeout_helps = sorted(heard), [], "unknown"
+    if 0 < joined == len(heard) < size and rank_list(str(size)):
+        finding.missing = sorted(set(range(size)) - heard)
+        finding.ranks = finding.missing if len(finding.missing) < joined else []
+        finding.summary += f" {ranks_text(finding.missing).capitalize()} did not."
+    return finding
+
 
 _NCCL_ERRORS = ("peer.nccl", "peer.nccl_gave_up", "peer.nccl_error")
 _MOST_LOST = 8  # more are listed together
@@ -35,15 +114,15 @@ def _is_timeout(event: Event) -> bool:
     return stated and event.cause in WAITS and event.kind == "hang"
 
 
-def _clues(events: Sequence[Event], printed: Sequence[Event], facts: Mapping[str, Any], world: int) -> Clues:
+def _context(events: Sequence[Event], printed: Sequence[Event], facts: Mapping[str, Any], world: int) -> LogContext:
     timeouts = list(filter(_is_timeout, events))
     exits = [event for event in events if event.kind == "launcher" and "exitcode" in event.fields]
     ended = [event for event in exits if event.fields["exitcode"] in ("-15", "-9")]
     alive = {event.rank for event in (*ended, *named(events, "dump_signal")) if event.rank is not None}
     if exits and facts.get("local_ranks") == world:  # before 2.10, torchrun's table omits the workers that it ended
         alive |= set(range(world)) - {event.rank for event in exits}
-    return Clues(
-        activity=activity(printed, timeouts[0], timeout_of(timeouts)) if timeouts else Activity(),
+    return LogContext(
+        activity=activity(printed, timeouts[0], timeout_of(timeouts)) if timeouts else LastWork(),
         timed_out=bool(timeouts),
         alive=alive if exits else set(),
         whole_log=bool(exits),
@@ -52,38 +131,38 @@ def _clues(events: Sequence[Event], printed: Sequence[Event], facts: Mapping[str
     )
 
 
-def _log_standoffs(events: Sequence[Event], case: report.Case, world: int) -> list[Standoff]:
+def _log_standoffs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> list[Standoff]:
     """From the most telling kind of message that the log has."""
-    seen = {rank for rank in case.facts.get("ranks_seen", ()) if rank < MOST_RANKS}
+    seen = {rank for rank in inputs.facts.get("ranks_seen", ()) if rank < MOST_RANKS}
     reported = (
-        from_reports.fingerprints(events)
-        or from_reports.desync_report(events, world)
-        or from_reports.monitored_barrier(events, world)
-        or from_reports.horovod_stall(events, case.printed, world)
+        from_logs.fingerprints(events)
+        or from_logs.desync_report(events, world)
+        or from_logs.monitored_barrier(events, world)
+        or from_logs.horovod_stall(events, inputs.printed, world)
     )
     if reported:
         return [reported]
-    other = from_reports.first_call(events) or from_reports.gloo_timeouts(events, world, seen)
-    return from_watchdog.standoffs(events, world, seen) or ([other] if other else [])
+    other = from_logs.first_call(events) or from_logs.gloo_timeouts(events, world, seen)
+    return from_logs.watchdog_standoffs(events, world, seen) or ([other] if other else [])
 
 
-def _hangs(events: Sequence[Event], case: report.Case, world: int) -> list[Finding]:
-    clues = case.clues
-    recorded, logged = from_dumps.standoffs(case.dumps, world), _log_standoffs(events, case, world)
-    by_dumps, by_log = judge(recorded, clues), judge(logged, clues)
-    if by_log and by_log.standoff.basis == "log" and not clues.timed_out:  # counters are printed after any NCCL error
+def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> list[Finding]:
+    context = inputs.context
+    recorded, logged = from_dumps.standoffs(inputs.dumps, world), _log_standoffs(events, inputs, world)
+    by_dumps, by_log = judge(recorded, context), judge(logged, context)
+    if by_log and by_log.standoff.basis == "log" and not context.timed_out:  # counters are printed after any NCCL error
         by_log.confidence = "possible"
-        by_log = None if clues.other_failure else by_log
+        by_log = None if context.other_failure else by_log
     findings = []
     # A log's counters can speak for a rank whose dump is lost.
     proved_by_log = by_log and by_log.ranks and not by_log.by_silence
     if by_dumps and not (proved_by_log and (by_dumps.by_silence or by_dumps.verdict == "unclear")):
-        findings.append(report.finding(by_dumps, recorded, case))
+        findings.append(report.hang_finding(by_dumps, recorded, inputs))
         findings[0].evidence += report.evidence(by_log)[:2] if by_log else []
     elif by_log:
-        findings.append(report.finding(by_log, logged, case))
+        findings.append(report.hang_finding(by_log, logged, inputs))
     if over := next((standoff for standoff in recorded if standoff.over), None):
-        earlier = report.finding(mismatch(over, exact=False), [], case)
+        earlier = report.hang_finding(mismatch(over, exact=False), [], inputs)
         # A rank that skips a call differs from then on, and hangs the job only later.
         explains = not findings or findings[0].ranks in ([], earlier.ranks)
         findings = [earlier, *findings] if explains else [*findings, earlier]
@@ -104,22 +183,22 @@ def explain(
     mine = [event for event in events if event.kind == "hang"]
     stated_world = facts.get("world_size", 0)
     world = max(stated_world if stated_world < MOST_RANKS else 0, from_dumps.world_size(dumps))
-    case = report.Case(_clues(events, printed, facts, world), dumps, facts, printed)
-    findings = _hangs(events, case, world)
+    inputs = report.HangInputs(_context(events, printed, facts, world), dumps, facts, printed)
+    findings = _hangs(events, inputs, world)
     for cause in ("collective.mismatch", "collective.unused_parameters"):
         lines = [event for event in mine if event.cause == cause and event.role == "cause"]
         if lines and cause not in {finding.cause for finding in findings}:
             # After a timeout, collectives return garbage, which looks like a mismatch.
             first = next(event for event in mine if event is lines[0] or _is_timeout(event))
             if first is lines[0] or cause != "collective.mismatch":
-                findings.insert(0, direct.stated(lines, world, facts))
-    if barrier := direct.store_barrier(mine, case.clues.other_failure):
+                findings.insert(0, _stated(lines, world, facts))
+    if barrier := _store_barrier(mine, inputs.context.other_failure):
         findings.append(barrier)
     # torch takes the process down after any error of NCCL's, not only after a timeout.
-    failed = case.clues.other_failure or any(event.signature in _NCCL_ERRORS for event in events)
+    failed = inputs.context.other_failure or any(event.signature in _NCCL_ERRORS for event in events)
     vague = list(filter(_is_timeout, mine)) or ([] if failed else named(mine, "dump_signal", "teardown"))
     if vague and not findings:
-        findings.append(direct.stated(vague, world, facts))
+        findings.append(_stated(vague, world, facts))
     for finding in findings:
         at_fault = set(finding.ranks)
         finding.hosts = sorted({event.host for event in events if event.host and event.rank in at_fault})

@@ -34,7 +34,7 @@ _STEP = re.compile(r"\bloss\W{1,3}\d", re.IGNORECASE)
 _SHOWN = 4
 
 
-class Activity(Struct, kw_only=True):
+class LastWork(Struct, kw_only=True):
     lines: list[Event] = []
     task: str = ""  # a key of _TASKS
     rank: int | None = None  # that printed it, if the log says
@@ -67,7 +67,7 @@ def _ordinary(line: Event) -> Event:
     )
 
 
-def _moving(before: list[Event], after: list[Event], timeout_s: float | None) -> Activity | None:
+def _moving(before: list[Event], after: list[Event], timeout_s: float | None) -> LastWork | None:
     def bars(lines: list[Event]) -> list[tuple[Event, re.Match[str]]]:
         return [(line, match) for line in lines for match in _BAR.finditer(line.text)]
 
@@ -91,7 +91,7 @@ def _moving(before: list[Event], after: list[Event], timeout_s: float | None) ->
     if not (later or spans_wait):
         return None
     needs_s = elapsed + _seconds(bar["left"]) if bar["left"] else None
-    return Activity(lines=[line, *later[-1:]], task=task, rank=line.rank, moving=True, needs_s=needs_s)
+    return LastWork(lines=[line, *later[-1:]], task=task, rank=line.rank, moving=True, needs_s=needs_s)
 
 
 def _when_the_wait_began(before: list[Event], timeout: Event, timeout_s: float | None) -> list[Event]:
@@ -112,7 +112,7 @@ def went_on(printed: Sequence[Event], warnings: Sequence[Event]) -> bool:
     return any(_STEP.search(text) for text in after)
 
 
-def activity(printed: Sequence[Event], timeout: Event, timeout_s: float | None) -> Activity:
+def activity(printed: Sequence[Event], timeout: Event, timeout_s: float | None) -> LastWork:
     """`printed` holds the plain lines around `timeout`, the first line to report the hang."""
     at = timeout.line or 0
     lines = [_ordinary(line) for line in printed if line.source == timeout.source]
@@ -126,5 +126,5 @@ def activity(printed: Sequence[Event], timeout: Event, timeout_s: float | None) 
         if stale or _DONE.search(line.text) or (_TRAINING.search(line.text) and not _task(line.text)):
             break  # the job got past whatever came before
         if task := _task(line.text):
-            return Activity(lines=shown, task=task, rank=line.rank)
-    return Activity(lines=shown)
+            return LastWork(lines=shown, task=task, rank=line.rank)
+    return LastWork(lines=shown)

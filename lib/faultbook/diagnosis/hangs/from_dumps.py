@@ -3,32 +3,31 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from faultbook.diagnosis.hangs.standoffs import Standoff, differ, first_unfinished, standoff_at
-from faultbook.diagnosis.hangs.wording import call_text, group_text
+from faultbook.diagnosis.hangs.standoffs import Standoff, call_text, differ, first_unfinished, group_text, standoff_at
 from faultbook.records.diagnosis import Evidence
-from faultbook.records.dumps import Call, Dump, Group, Lane, Transfer, channel
+from faultbook.records.dumps import Call, Dump, DumpedGroup, Lane, Transfer, channel
 
 
 def world_size(dumps: Sequence[Dump]) -> int:
     return max((max(dump.world_size, dump.rank + 1) for dump in dumps), default=0)
 
 
-def _groups(dumps: Sequence[Dump], world: int) -> dict[str, list[Group]]:
+def _groups(dumps: Sequence[Dump], world: int) -> dict[str, list[DumpedGroup]]:
     """By name, which siblings made by one split may share."""
-    listed: defaultdict[str, dict[int, Group]] = defaultdict(dict)
+    listed: defaultdict[str, dict[int, DumpedGroup]] = defaultdict(dict)
     for dump in dumps:
         for name, group in dump.groups.items():
             listed[name].setdefault(group.ranks[0] if group.ranks else -1, group)
     groups = {}
     for name, siblings in listed.items():
-        unlisted = siblings.pop(-1, Group())
+        unlisted = siblings.pop(-1, DumpedGroup())
         if not siblings and (unlisted.description == "default_pg" or name == "0"):
-            unlisted = Group("default_pg", list(range(world)))
+            unlisted = DumpedGroup("default_pg", list(range(world)))
         groups[name] = list(siblings.values()) or [unlisted]
     return groups
 
 
-def _group_of(rank: int, siblings: list[Group]) -> Group:
+def _group_of(rank: int, siblings: list[DumpedGroup]) -> DumpedGroup:
     return siblings[0] if len(siblings) == 1 else next((g for g in siblings if rank in g.ranks), siblings[0])
 
 
@@ -95,7 +94,7 @@ def _quote(standoff: Standoff, dump: Dump, seq: int) -> Evidence:
     return Evidence(dump.source, None, f"rank {dump.rank}, group {standoff.group or '0'}: {text}")
 
 
-def _of_group(name: str, group: Group, lanes: dict[int, Lane], dumps: Mapping[int, Dump]) -> Iterator[Standoff]:
+def _of_group(name: str, group: DumpedGroup, lanes: dict[int, Lane], dumps: Mapping[int, Dump]) -> Iterator[Standoff]:
     stopped, mismatch = _stopped_at(lanes), _first_mismatch(lanes)
     if stopped is None and not group.ranks and len(lanes) == 1:
         # Gloo does not list a subgroup's members. If no peer has used it, this rank may be waiting for them all.
@@ -118,7 +117,7 @@ def _of_group(name: str, group: Group, lanes: dict[int, Lane], dumps: Mapping[in
         yield standoff
 
 
-def _of_transfer(dump: Dump, transfer: Transfer, group: Group, dumps: Mapping[int, Dump]) -> Standoff | None:
+def _of_transfer(dump: Dump, transfer: Transfer, group: DumpedGroup, dumps: Mapping[int, Dump]) -> Standoff | None:
     sending = transfer.call.op == "send"
     own, peer = (transfer.source, transfer.target) if sending else (transfer.target, transfer.source)
     if peer < len(group.ranks):

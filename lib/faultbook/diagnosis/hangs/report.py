@@ -1,25 +1,254 @@
-"""Turn a judgement into a finding, with its evidence, answers and advice."""
+"""Turn a judgement into a finding: the three answers, the data of the pictures, the evidence and the advice."""
 
+import math
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from faultbook.causes.catalogue import load_catalogue
-from faultbook.diagnosis.hangs import answers, grid, settings
-from faultbook.diagnosis.hangs.standoffs import Standoff
-from faultbook.diagnosis.hangs.verdicts import Clues, Judgement
+from faultbook.classes.collectives import settings
+from faultbook.diagnosis.hangs.activity import LastWork
+from faultbook.diagnosis.hangs.standoffs import Standoff, call_text, place_text, subject
+from faultbook.diagnosis.hangs.verdicts import Judgement, LogContext
 from faultbook.records.diagnosis import Event, Evidence, Finding
 from faultbook.records.dumps import Dump
-from faultbook.records.hangs import Hang
+from faultbook.records.hangs import AlikeRanks, CallStack, CallState, Hang, Wait
+from faultbook.units import duration_text, ranks_text, rate_text, size_text
+
+Helps = Literal["yes", "no", "unknown"]
+
+_SLOWEST_LINK = 10e6  # bytes a second: a tenth of gigabit Ethernet
+
+
+def summary(judgement: Judgement) -> str:
+    standoff, place = judgement.standoff, place_text(judgement.standoff)
+    entered, missing = subject(judgement.entered), ranks_text(judgement.missing)
+    waited = f" for {duration_text(standoff.timeout_s)}" if standoff.timeout_s and standoff.basis != "dumps" else ""
+    match judgement.verdict:
+        case "absent" | "alone" if judgement.by_silence:
+            word = "no dump" if standoff.basis == "dumps" else "no timeout"
+            alone = " alone" if judgement.verdict == "alone" else ""
+            return f"{entered}{alone} waited{waited} in {place}, and there is {word} from {missing}."
+        case "absent":
+            waiting = ranks_text(judgement.entered) if judgement.entered else "other ranks"
+            return f"{subject(judgement.missing)} never entered {place}, where {waiting} waited."
+        case "alone" if len(standoff.sides()) > 1:
+            call = call_text(standoff.entered[min(judgement.entered)])
+            return f"{entered} alone issued {call}, while {missing} waited in a barrier."
+        case "alone":
+            return f"{entered} alone issued {place}: {missing} never did."
+        case "late" if not any(standoff.late.values()):
+            return f"{entered} gave up on {place}, and {missing} then found its peers gone."
+        case "late":
+            lateness = duration_text(max(standoff.late.values()))
+            return f"{subject(judgement.missing)} reached {place} {lateness} after {ranks_text(judgement.entered)}."
+        case "mismatch":
+            calls = [f"{ranks_text(ranks)} issued {call_text(call)}" for call, ranks in reversed(standoff.sides()[:3])]
+            where = "" if standoff.seq is None else f"As {place_text(standoff, with_call=False)}, "
+            text = f"{where}{', but '.join(calls)}."
+            return text[0].upper() + text[1:]
+        case "deadlock":
+            return f"{entered} waited in {place} for {missing}, which waited in another call: a deadlock."
+        case "stuck":
+            return f"{subject(standoff.entered)} never finished {place}, although {ranks_text(standoff.passed)} did."
+        case "all_entered":
+            return f"All {len(judgement.entered):,} ranks issued the same {place}, and none finished it."
+    return f"{entered} waited{waited} in {place}, and nothing shows for whom."
+
+
+def who(judgement: Judgement) -> str:
+    standoff, ranks = judgement.standoff, subject(judgement.ranks)
+    if judgement.verdict == "all_entered":
+        return "None: every rank made the same call, so look at the network and the GPUs."
+    if judgement.verdict == "unclear":
+        quiet = standoff.silent | standoff.forgotten
+        rest = f" There is nothing from {ranks_text(quiet)}: the rank at fault may be among them." if quiet else ""
+        return f"Unknown. A rank that reports a timeout is usually one that waited.{rest}"
+    if not judgement.ranks:
+        sides = [ranks for _, ranks in standoff.sides()] if judgement.verdict == "mismatch" else []
+        sides = sides or [list(standoff.entered), list(judgement.missing or standoff.passed)]
+        return f"Undecided between {' and '.join(ranks_text(side) for side in sides[:2])}."
+    if judgement.by_silence:
+        return f"{ranks}, {'probably' if judgement.confidence == 'likely' else 'possibly'}: this rests on silence."
+    lane = standoff.lanes.get(min(judgement.ranks))
+    if len(judgement.ranks) == 1 and lane and 0 < lane.last < (standoff.seq or 0):
+        return f"{ranks}, whose last call in this group was #{lane.last}."
+    return f"{ranks}."
+
+
+def doing(judgement: Judgement, activity: LastWork, has_stack: bool) -> str:
+    standoff = judgement.standoff
+    odd = next((call for rank in judgement.ranks if (call := standoff.entered.get(rank))), None)
+    if activity.moving:
+        return f"{(activity.task or 'Working').capitalize()}: a progress bar kept moving while the others waited."
+    hint = f" The job's last output shows it {activity.task}." if activity.task else ""
+    if judgement.verdict in ("alone", "mismatch") and odd:
+        others = "which needs every rank" if judgement.by_silence else "which the others did not call"
+        return f"Calling {call_text(odd)}, {others}.{hint}"
+    if judgement.verdict == "deadlock":
+        return f"Waiting in another group: it skipped this call, or used its groups in another order.{hint}"
+    if judgement.verdict in ("all_entered", "stuck"):
+        return f"Waiting in {call_text(standoff.call())}: a link or a GPU stalled, or a kernel before it never ended."
+    if has_stack and judgement.verdict == "absent":
+        return f"Whatever follows its last collective, whose stack is below.{hint}"
+    return hint.strip() or "Not recorded. While a job hangs, `faultbook stacks` shows it."
+
+
+def _bandwidth(hang: Hang) -> str:
+    if not (hang.explaining_bytes_per_s and hang.bytes_low and hang.bytes_high and hang.timeout_s):
+        return ""
+    size = " to ".join(dict.fromkeys(map(size_text, (hang.bytes_low, hang.bytes_high))))
+    if hang.explaining_bytes_per_s < 1000:
+        return f" It is not bandwidth: the call moves {size}."
+    opening = "It is not bandwidth" if hang.explaining_bytes_per_s < _SLOWEST_LINK else "Bandwidth may matter"
+    rate = rate_text(hang.explaining_bytes_per_s)
+    return f" {opening}: {size} would take {duration_text(hang.timeout_s)} only on a link slower than {rate}."
+
+
+def _with_margin(seconds: float) -> int:
+    return 60 * math.ceil(2 * seconds / 60)
+
+
+def more_time(judgement: Judgement, activity: LastWork, hang: Hang) -> tuple[Helps, str, int | None]:
+    """Whether a longer timeout helps, why, and the timeout to set if it does."""
+    verdict, bandwidth = judgement.verdict, _bandwidth(hang)
+    if verdict == "late" and not any(judgement.standoff.late.values()):
+        return "unknown", "Probably, if that rank was only late: the log has no clock to show by how much.", None
+    if verdict == "late":
+        lateness = max(judgement.standoff.late.values())
+        return "yes", f"Yes: the call was only made late, by {duration_text(lateness)}.", _with_margin(lateness)
+    if len(judgement.standoff.sides()) > 1:
+        return "no", "No, and nor would more bandwidth: calls that differ can never pair up.", None
+    if verdict == "deadlock":
+        return "no", "No, and nor would more bandwidth: each side waits for the other.", None
+    if verdict == "absent" and activity.moving and activity.task and hang.timeout_s:
+        if not activity.needs_s:
+            text = "Yes: the work was still advancing, although its bar does not say how long it needs."
+            return "yes", text + bandwidth, _with_margin(2 * hang.timeout_s)
+        text = f"Yes: by its own estimate the work needs {duration_text(activity.needs_s)}."
+        return "yes", text + bandwidth, _with_margin(max(activity.needs_s, hang.timeout_s))
+    if verdict in ("all_entered", "stuck") and (hang.explaining_bytes_per_s or _SLOWEST_LINK) < _SLOWEST_LINK:
+        return "no", f"No: the call has stalled, and is not merely slow.{bandwidth}", None
+    if verdict == "alone":
+        return "unknown", f"Unlikely: only if the other ranks were merely late.{bandwidth}", None
+    return "unknown", f"Only if a rank was merely slow, and nothing here shows that.{bandwidth}", None
+
+
+_BEFORE, _AFTER = 4, 2
+_MOST_WAITS = 64
+_FRAME = re.compile(r"#(\d{1,3}) (\S+) from (.+:\d+)\s*$")
+
+
+def _cell(standoff: Standoff, rank: int, seq: int | None, odd: set[int]) -> tuple[CallState, str]:
+    lane = standoff.lanes.get(rank)
+    if seq == standoff.seq and rank in standoff.entered:
+        call = standoff.entered[rank]
+        state: CallState = "finished" if standoff.over else "waiting"
+        state = "different" if rank in odd else "late" if rank in standoff.late else state
+        return state, call_text(call) if call else ""
+    if not lane or seq is None:
+        if rank in standoff.behind and (seq or 0) >= (standoff.seq or 0):
+            return "absent", ""
+        return "finished" if rank in standoff.passed and seq == standoff.seq else "unknown", ""
+    call = lane.call(seq)
+    if seq > lane.last:
+        return "absent", ""
+    hidden = lane.hides_timeouts and not standoff.over and seq > (standoff.seq or 0)
+    return "finished" if seq <= lane.finished and not hidden else "waiting", call_text(call) if call else ""
+
+
+def grid(standoff: Standoff) -> tuple[list[int | None], list[AlikeRanks]]:
+    seqs: list[int | None] = [standoff.seq]
+    if standoff.seq is not None and standoff.lanes:
+        last = max(lane.last for lane in standoff.lanes.values())
+        before = _BEFORE if standoff.basis == "dumps" else 1
+        seqs = list(range(max(standoff.seq - before, min(standoff.seq, 1)), min(standoff.seq + _AFTER, last) + 1))
+    sides = standoff.sides()
+    tie = len(sides) > 1 and len(sides[0][1]) == len(sides[1][1])
+    odd = {rank for _, ranks in sides[0 if tie else 1 :] for rank in ranks}
+    alike: defaultdict[tuple[tuple[CallState, str], ...], list[int]] = defaultdict(list)
+    for rank in sorted({*standoff.entered, *standoff.behind, *standoff.passed, *standoff.silent, *standoff.forgotten}):
+        alike[tuple(_cell(standoff, rank, seq, odd) for seq in seqs)].append(rank)
+    return seqs, [AlikeRanks(ranks, [s for s, _ in cells], [c for _, c in cells]) for cells, ranks in alike.items()]
+
+
+def waits(judgement: Judgement, standoffs: Sequence[Standoff]) -> list[Wait]:
+    """The root's wait first."""
+    root = judgement.standoff
+    found = []
+    if judgement.missing and judgement.verdict != "stuck" and len(root.sides()) < 2:
+        ranks = sorted(set(root.entered) - set(judgement.missing))
+        awaited = set(judgement.missing) & (root.behind | root.silent | root.entered.keys()) | root.behind
+        found.append(Wait(ranks, place_text(root), sorted(awaited)))
+    elif not root.over:
+        found.append(Wait(sorted(root.entered), place_text(root, with_call=len(root.sides()) < 2), []))
+    held = {rank for standoff in standoffs for rank in standoff.entered}
+    for standoff in standoffs:
+        if standoff is not root and not standoff.over and (standoff.whole or standoff.behind or standoff.silent):
+            awaited = standoff.behind | (standoff.silent & held)
+            if judgement.verdict == "deadlock" and not awaited:
+                awaited = standoff.entered.keys() & set(judgement.entered)
+            found.append(Wait(sorted(standoff.entered.keys() - awaited), place_text(standoff), sorted(awaited)))
+    return [wait for wait in found if wait.ranks][:_MOST_WAITS]
+
+
+def _last_stack(dump: Dump) -> CallStack | None:
+    issues = [
+        (issue, f"#{seq}, {call_text(lane.call(seq))}")
+        for lane in dump.lanes.values()
+        for seq, issue in lane.issues.items()
+    ]
+    issues += [(transfer.issue, call_text(transfer.call)) for transfer in dump.transfers]
+    issue, call = max(issues, key=lambda pair: pair[0].order, default=(None, ""))
+    if not (issue and issue.frames):
+        return None
+    return CallStack(dump.rank, f"its last call, {call}", list(issue.frames), at_fault=True, finished=True)
+
+
+def printed_stack(judgement: Judgement, printed: Sequence[Event]) -> list[CallStack]:
+    """With the recorder on, the watchdog prints the stack of the call that it gave up on."""
+    for at, line in enumerate(printed):
+        if "Stack trace of the failed collective:" in line.text and line.rank is not None:
+            frames: list[str] = []
+            for later in printed[at + 1 : at + 60]:
+                if (match := _FRAME.search(later.text)) and int(match[1]) == len(frames):
+                    frames.append(f"{match[3]} in {match[2]}")
+                elif frames:
+                    break
+            call = call_text(judgement.standoff.entered.get(line.rank))
+            return [CallStack(line.rank, call, frames, line.rank in judgement.ranks)] if frames else []
+    return []
+
+
+def stacks(judgement: Judgement, dumps: Sequence[Dump]) -> list[CallStack]:
+    """Of one rank at fault, and of one that waited, to compare."""
+    standoff, by_rank = judgement.standoff, {dump.rank: dump for dump in dumps}
+    suspects = sorted(judgement.ranks or judgement.missing)
+    if not suspects and judgement.verdict == "mismatch":
+        suspects = standoff.sides()[-1][1]
+    found = []
+    for rank in (*suspects[:1], *sorted(standoff.entered.keys() - set(suspects))[:1]):
+        issue = standoff.issues.get(rank)
+        if issue and issue.frames:
+            stack: CallStack | None = CallStack(rank, call_text(standoff.entered[rank]), list(issue.frames), False)
+        else:
+            stack = _last_stack(by_rank[rank]) if rank in by_rank and rank in suspects else None
+        if stack:
+            stack.at_fault = rank in judgement.ranks
+            found.append(stack)
+    return found
+
 
 _MOST_QUOTED = 6
 
 
-class Case(Struct):
+class HangInputs(Struct):
     """All that was given, beside the standoffs."""
 
-    clues: Clues
+    context: LogContext
     dumps: Sequence[Dump]
     facts: Mapping[str, Any]
     printed: Sequence[Event]
@@ -46,8 +275,8 @@ def _cause(judgement: Judgement) -> str:
     return "collective.mismatch" if judgement.verdict == "mismatch" else "collective.timeout"
 
 
-def _hang(judgement: Judgement, standoffs: Sequence[Standoff], case: Case) -> Hang:
-    standoff, call, activity = judgement.standoff, judgement.standoff.call(), case.clues.activity
+def _hang(judgement: Judgement, standoffs: Sequence[Standoff], inputs: HangInputs) -> Hang:
+    standoff, call, activity = judgement.standoff, judgement.standoff.call(), inputs.context.activity
     if judgement.verdict == "alone":
         call = standoff.entered.get(min(judgement.entered)) or call
     hang = Hang(verdict=judgement.verdict, group=standoff.group, seq=standoff.seq, timeout_s=standoff.timeout_s)
@@ -55,21 +284,21 @@ def _hang(judgement: Judgement, standoffs: Sequence[Standoff], case: Case) -> Ha
     if call and (sizes := call.byte_range()):
         hang.bytes_low, hang.bytes_high = sizes
         hang.explaining_bytes_per_s = hang.bytes_high / hang.timeout_s if hang.timeout_s else None
-    hang.seqs, hang.rows = grid.grid(standoff)
-    hang.waits = grid.waits(judgement, standoffs)
-    hang.stacks = grid.stacks(judgement, case.dumps) or grid.printed_stack(judgement, case.printed)
+    hang.seqs, hang.rows = grid(standoff)
+    hang.waits = waits(judgement, standoffs)
+    hang.stacks = stacks(judgement, inputs.dumps) or printed_stack(judgement, inputs.printed)
     hang.printed = [f"{line.source}:{line.line}: {line.text.strip()[:300]}" for line in activity.lines]
-    hang.who = answers.who(judgement)
-    hang.doing = answers.doing(judgement, activity, any(stack.at_fault for stack in hang.stacks))
+    hang.who = who(judgement)
+    hang.doing = doing(judgement, activity, any(stack.at_fault for stack in hang.stacks))
     return hang
 
 
-def finding(judgement: Judgement, standoffs: Sequence[Standoff], case: Case) -> Finding:
-    standoff, hang = judgement.standoff, _hang(judgement, standoffs, case)
-    helps, hang.more_time, hang.suggested_timeout_s = answers.more_time(judgement, case.clues.activity, hang)
+def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: HangInputs) -> Finding:
+    standoff, hang = judgement.standoff, _hang(judgement, standoffs, inputs)
+    helps, hang.more_time, hang.suggested_timeout_s = more_time(judgement, inputs.context.activity, hang)
     found = load_catalogue()[_cause(judgement)].finding(
         judgement.confidence,
-        answers.summary(judgement),
+        summary(judgement),
         ranks=sorted(judgement.ranks),
         entered=sorted(judgement.entered),
         missing=sorted(judgement.missing),
@@ -78,13 +307,15 @@ def finding(judgement: Judgement, standoffs: Sequence[Standoff], case: Case) -> 
         hang=hang,
     )
     if hang.suggested_timeout_s:
-        found.fixes.insert(0, settings.timeout_fix(case.facts.get("framework"), hang.suggested_timeout_s))
-        found.futile = [fix for fix in found.futile if "longer timeout" not in fix.text]
-    elif not case.dumps and (judgement.by_silence or judgement.verdict in ("unclear", "stuck")):
+        found.fixes.insert(0, settings.timeout_fix(inputs.facts.get("framework"), hang.suggested_timeout_s))
+        found.futile = [
+            fix for fix in found.futile if fix.id != "no-longer-timeout" and "longer timeout" not in fix.text
+        ]
+    elif not inputs.dumps and (judgement.by_silence or judgement.verdict in ("unclear", "stuck")):
         at = len(found.fixes) if judgement.by_silence else 1
-        found.fixes.insert(at, settings.recorder_fix(case.facts.get("torch_version"), case.clues.on_gloo))
+        found.fixes.insert(at, settings.recorder_fix(inputs.facts.get("torch_version"), inputs.context.on_gloo))
     if standoff.over:
         found.notes.append("These calls ran to their end, so they may have exchanged wrong numbers without an error.")
-    elif standoff.basis == "dumps" and not case.clues.timed_out and judgement.verdict not in ("mismatch", "late"):
+    elif standoff.basis == "dumps" and not inputs.context.timed_out and judgement.verdict not in ("mismatch", "late"):
         found.notes.append("This assumes that the job hung: dumps taken while a job runs show ranks waiting too.")
     return found

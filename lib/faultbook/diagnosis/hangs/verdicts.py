@@ -4,16 +4,16 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
-from faultbook.diagnosis.hangs.activity import Activity
+from faultbook.diagnosis.hangs.activity import LastWork
 from faultbook.diagnosis.hangs.standoffs import Standoff
 from faultbook.records.diagnosis import Confidence
-from faultbook.records.hangs import Verdict
+from faultbook.records.hangs import HangVerdict
 
 
-class Clues(Struct, kw_only=True):
+class LogContext(Struct, kw_only=True):
     """What the rest of the log adds."""
 
-    activity: Activity
+    activity: LastWork
     timed_out: bool = False  # the log reports a timeout, so the dumps are no snapshot of a healthy job
     alive: set[int] = set()  # outlived the timeout in a whole log: told to dump, or ended by the launcher
     whole_log: bool = False  # it goes on to the launcher's report, so that a rank's silence is not a cut in the text
@@ -22,7 +22,7 @@ class Clues(Struct, kw_only=True):
 
 
 class Judgement(Struct, kw_only=True):
-    verdict: Verdict
+    verdict: HangVerdict
     confidence: Confidence
     standoff: Standoff
     ranks: Collection[int] = ()
@@ -73,7 +73,7 @@ def _alone_before_barrier(standoff: Standoff) -> Judgement | None:
     )
 
 
-def _absence(root: Standoff, missing: set[int], waiting: Collection[int], clues: Clues) -> Judgement:
+def _absence(root: Standoff, missing: set[int], waiting: Collection[int], context: LogContext) -> Judgement:
     """`missing` may reach beyond the root's group, and `waiting` are the ranks held in any group."""
     entered, behind = root.entered.keys() | root.passed, len(missing & root.behind)
     judgement = Judgement(verdict="absent", confidence="likely", standoff=root, entered=entered, missing=missing)
@@ -84,39 +84,48 @@ def _absence(root: Standoff, missing: set[int], waiting: Collection[int], clues:
         judgement.verdict, judgement.ranks = "alone", entered
     elif len(missing) < len(waiting):  # a tie, but other groups wait as well
         judgement.ranks = missing
-    elif (clues.activity.task or clues.activity.moving) and {0} in (entered, missing):  # such work is rank 0's
+    elif (context.activity.task or context.activity.moving) and {0} in (entered, missing):  # such work is rank 0's
         judgement.verdict, judgement.ranks = "alone" if 0 in entered else "absent", [0]
     if judgement.verdict == "alone" and unknown >= behind - len(entered):
         judgement.confidence = "possible"
-    elif judgement.ranks and root.lanes and root.whole and not unknown and clues.timed_out and not clues.other_failure:
+    elif (
+        judgement.ranks
+        and root.lanes
+        and root.whole
+        and not unknown
+        and context.timed_out
+        and not context.other_failure
+    ):
         judgement.confidence = "certain"
     return judgement
 
 
-def _suspects_by_silence(root: Standoff, silent: set[int], clues: Clues) -> tuple[Verdict, Collection[int], bool]:
+def _suspects_by_silence(
+    root: Standoff, silent: set[int], context: LogContext
+) -> tuple[HangVerdict, Collection[int], bool]:
     """The verdict, the ranks at fault, and whether anything but silence supports it."""
-    entered, activity = root.entered.keys(), clues.activity
+    entered, activity = root.entered.keys(), context.activity
     worker = activity.rank or 0  # progress and checkpoints are rank 0's, unless the line says otherwise
-    few, outlived = len(silent) < len(entered), silent <= clues.alive
+    few, outlived = len(silent) < len(entered), silent <= context.alive
     if (activity.task or activity.moving) and worker in silent:
         return "absent", [worker], activity.moving or len(silent) == 1
-    if activity.task and entered == {worker} and (clues.whole_log or activity.task in ("saving", "uploading")):
-        return "alone", entered, clues.whole_log
+    if activity.task and entered == {worker} and (context.whole_log or activity.task in ("saving", "uploading")):
+        return "alone", entered, context.whole_log
     if outlived and (few or (root.routine and len(silent) == len(entered))):
         return "absent", silent, True
     if outlived and len(entered) == 1:
         return ("alone", entered, False) if len(silent) > 1 else ("absent", (), False)
     # One gap among many is a gap, and not where a pasted log was cut.
     gap = len(silent) == 1 and (len(entered) >= (3 if 0 in silent else 5) or (few and root.whole))
-    few_in_whole_log = clues.whole_log and 3 * len(silent) <= len(entered) + 1
+    few_in_whole_log = context.whole_log and 3 * len(silent) <= len(entered) + 1
     if gap or few_in_whole_log or root.basis == "report" or (few and root.basis == "dumps"):
         return "absent", silent, False
     return "unclear", (), True
 
 
-def _silence(root: Standoff, silent: set[int], clues: Clues) -> Judgement:
+def _silence(root: Standoff, silent: set[int], context: LogContext) -> Judgement:
     """Logs are cut and dumps get lost, so silence never makes a verdict certain."""
-    verdict, ranks, supported = _suspects_by_silence(root, silent, clues)
+    verdict, ranks, supported = _suspects_by_silence(root, silent, context)
     return Judgement(
         verdict=verdict,
         confidence="likely" if supported else "possible",
@@ -128,7 +137,7 @@ def _silence(root: Standoff, silent: set[int], clues: Clues) -> Judgement:
     )
 
 
-def _nobody_missing(root: Standoff, silent: set[int], clues: Clues) -> Judgement:
+def _nobody_missing(root: Standoff, silent: set[int], context: LogContext) -> Judgement:
     judgement = Judgement(verdict="unclear", confidence="likely", standoff=root, entered=root.entered)
     if root.late:
         judgement.verdict, judgement.missing = "late", root.late.keys()
@@ -137,11 +146,11 @@ def _nobody_missing(root: Standoff, silent: set[int], clues: Clues) -> Judgement
         judgement.ranks = judgement.entered if len(judgement.entered) < len(root.late) else root.late
     elif root.passed:
         judgement.verdict, judgement.entered = "stuck", root.entered.keys() | root.passed
-        judgement.confidence = "likely" if clues.timed_out else "possible"
+        judgement.confidence = "likely" if context.timed_out else "possible"
         if len(root.entered) < len(root.passed) and not silent:
             judgement.ranks, judgement.entered, judgement.missing = root.entered, root.passed, root.entered
     elif silent and root.entered:
-        return _silence(root, silent, clues)
+        return _silence(root, silent, context)
     elif root.entered and root.whole and not root.forgotten and (root.seq is not None or root.basis == "dumps"):
         judgement.verdict = "all_entered"
     return judgement
@@ -170,7 +179,7 @@ def _on_gloo(standoff: Standoff) -> bool:
     return any(lane.hides_timeouts for lane in standoff.lanes.values())
 
 
-def judge(standoffs: Sequence[Standoff], clues: Clues) -> Judgement | None:
+def judge(standoffs: Sequence[Standoff], context: LogContext) -> Judgement | None:
     live = [standoff for standoff in standoffs if not standoff.over]
     held = _held(live)
     if mismatched := [standoff for standoff in live if len(standoff.sides()) > 1]:
@@ -186,11 +195,11 @@ def judge(standoffs: Sequence[Standoff], clues: Clues) -> Judgement | None:
         direct = [standoff for standoff in roots if not _elsewhere(standoff, held)] or roots
         root = max(direct, key=lambda standoff: len(standoff.entered) - len(free[id(standoff)]))
         lesser = [standoff for standoff in direct if len(free[id(standoff)]) <= len(standoff.entered)]
-        return _absence(root, free[id(root)].union(*(free[id(standoff)] for standoff in lesser)), held, clues)
+        return _absence(root, free[id(root)].union(*(free[id(standoff)] for standoff in lesser)), held, context)
     if ends := [standoff for standoff in live if not _elsewhere(standoff, held)]:
         root = max(ends, key=lambda standoff: (bool(standoff.passed or standoff.late), len(standoff.entered)))
-        return _nobody_missing(root, root.silent, clues)
+        return _nobody_missing(root, root.silent, context)
     if unheard := [standoff for standoff in live if standoff.silent - held.keys()]:
         root = max(unheard, key=lambda standoff: len(standoff.entered))
-        return _nobody_missing(root, root.silent - held.keys(), clues)
+        return _nobody_missing(root, root.silent - held.keys(), context)
     return _deadlock(live, held)
