@@ -47,7 +47,8 @@ def rejudge(name: str, result: Checks, given: Mapping[str, object]) -> Checks:
     asked = resolve(module.OPTIONS, given)
     # Preflight's `path` is not that of every class, so only the job's size is taken from another probe's options.
     kept = [option.name for option in module.OPTIONS if result.probe == name or option.slider]
-    values = resolve(module.OPTIONS, {key: result.options.get(key) for key in kept})
+    renamed = class_named(name).preflight_names if result.probe == "preflight" else {}
+    values = resolve(module.OPTIONS, {key: result.options.get(renamed.get(key, key)) for key in kept})
     for option in module.OPTIONS:
         if option.name not in given or asked[option.name] == values[option.name]:
             continue

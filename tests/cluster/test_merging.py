@@ -8,7 +8,11 @@ from cluster.simulated import RATE, check_of, cluster, node, save
 from faultbook.cluster.baseline import compare
 from faultbook.cluster.merging import merge, open_saved
 from faultbook.cluster.nodes import JointReadings
+from faultbook.cluster.session import reopen
+from faultbook.probes import rejudge
+from faultbook.records.checks import Check
 from support import assert_refused, cli
+from sweeps import readings
 
 
 def failures(result, status="fail"):
@@ -134,6 +138,51 @@ def test_nodes_that_ran_apart_have_not_measured_what_needs_them_together():
     result = merge([node(at, 2, launcher="srun", ranks=[], readings=JointReadings()) for at in range(2)])
     assert not result.objections()
     assert "torchrun" in result.objections(["collectives"])[0]
+
+
+def test_the_gate_gives_a_nodes_own_reason_before_the_lack_of_a_second_node():
+    alone = node(0, 1, launcher="", ranks=[], readings=JointReadings())
+    alone.checks = [Check(id="collective.bandwidth", host="gpu000", status="not_measured", summary="It has no torch.")]
+    (reason,) = merge([alone]).objections(["collectives"])
+    assert reason == "collectives is required, but collective.bandwidth was not measured: It has no torch."
+
+
+def test_the_exclusion_is_in_the_json_unless_most_nodes_fail():
+    def exclusions(bad):
+        nodes = cluster(4)
+        for at in bad:
+            check_of(nodes[at], "shm.capacity").status = "fail"
+        fixes = [fix for check in merge(nodes).to_dict()["checks"] for fix in check["fixes"]]
+        return {fix["code"] for fix in fixes if fix.get("id") == "exclude-hosts"}
+
+    assert exclusions([1, 2]) == {"sbatch --exclude='gpu[001-002]' job.sbatch"}
+    assert exclusions([]) == exclusions([0, 1, 2]) == set()
+
+
+@pytest.fixture
+def report(tmp_path):
+    nodes = [node(at, options={"timeout": 60}) for at in range(4)]
+    nodes[0].readings.sweep = readings("nccl", 4) | {"nodes": 4}
+    (tmp_path / "report.json").write_text(merge(nodes).to_json())
+    return tmp_path / "report.json"
+
+
+def test_a_saved_report_must_hold_every_expected_node(report):
+    assert not reopen(report, expect="gpu[000-003]").objections()
+    assert set(failures(reopen(report, expect="gpu[000-005]"))) == {("cluster.node", f"gpu00{at}") for at in (4, 5)}
+
+
+def test_a_saved_report_is_judged_for_another_job_or_the_value_is_refused(report):
+    larger = reopen(report, ranks=8, workers=64, batch_bytes="4G", message_bytes="100G", collective_timeout=30)
+    assert {name for name, _ in failures(larger)} == {"shm.capacity", "collective.timeout_margin"}
+    assert {check.id for check in larger.checks} > {check.id for check in reopen(report).checks}
+    with pytest.raises(faultbook.FaultbookError, match="max_bytes=1024 needs a new measurement"):
+        reopen(report, max_bytes="1K")
+
+
+def test_the_wait_for_a_node_is_not_taken_for_the_timeout_of_collectives(report):
+    result = rejudge("collectives", reopen(report), {"message_bytes": "100G"})
+    assert one(result, "collective.timeout_margin").measured["timeout_s"] == 600
 
 
 def test_a_baseline_shows_what_changed_even_on_other_nodes():

@@ -15,7 +15,7 @@ from faultbook.cluster.merging import open_saved
 from faultbook.cluster.nodes import detect, read_folder
 from faultbook.cluster.session import command_for, report_in
 from faultbook.records.checks import Check, Checks
-from support import FAULTBOOK, checks_of, cli, confined, with_shm
+from support import FAULTBOOK, assert_refused, checks_of, cli, confined, with_shm
 
 HOST = socket.gethostname()
 
@@ -38,6 +38,16 @@ def test_alone_it_measures_itself_and_names_the_missing(tmp_path, bare_python):
     assert done.stdout.startswith("FAIL: Preflight failed on ghost, out of 2 nodes")
     required = cli("preflight", "--merge", "--out", tmp_path, "--require", "fds")
     assert (required.returncode, required.stdout[:12]) == (1, "NOT MEASURED")
+
+
+def test_the_jobs_size_comes_from_flags_and_variables(bare_python):
+    env = {"FAULTBOOK_PYTHON": bare_python, "FAULTBOOK_RANKS": 8, "FAULTBOOK_WORKERS": 1}
+    done = cli("preflight", "--workers", 8, "--model-bytes", "500T", "--json", prefix=with_shm("1g"), env=env)
+    assert {name for name, check in checks_of(done).items() if check["status"] == "fail"} >= {"shm.capacity"}
+    assert any(check["status"] == "fail" for name, check in checks_of(done).items() if name.startswith("memory."))
+    options = json.loads(done.stdout)["options"]
+    assert (done.returncode, options["ranks"], options["workers"]) == (1, 8, 8)
+    assert_refused(cli("preflight", env={"FAULTBOOK_RANKS": "many"}), "FAULTBOOK_RANKS")
 
 
 def task(rank, nodes=2, **more):

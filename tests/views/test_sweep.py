@@ -1,45 +1,36 @@
+"""The sweep's pictures show what the checks decided."""
+
 import pytest
-from faultbook.classes.collectives import plots
-from faultbook.classes.collectives.checks import bandwidth
-from faultbook.records.hangs import Hang
+from faultbook.classes.collectives import checks, plots
 from faultbook.views import figures
 from faultbook.views.blocks import Picture
+from matplotlib.figure import Figure
+from sweeps import constructed
 
 
-def constructed(backend="gloo", ranks=2, rate=1e9):
-    points = [
-        {"op": op, "bytes": 1 << power, "seconds": 1e-5 + (1 << power) / rate, "wrong": 0}
-        for op in ("all_reduce", "all_gather")
-        for power in range(10, 27, 2)
-    ]
-    readings = {"backend": backend, "world_size": ranks, "points": points, "limited_by": "", "unsupported": []}
-    return bandwidth(readings, "a", "here")
+def drawn(found):
+    return [block for block in plots.from_probe(found, None) if isinstance(block, Picture)]
 
 
-def drawn(*arguments):
-    pictures = [block for block in plots.sweep_pictures(*arguments) if isinstance(block, Picture)]
-    assert all(figures.png(picture).startswith(b"\x89PNG") for picture in pictures)
-    return pictures
+@pytest.mark.parametrize(("rate", "seconds"), [(1e9, 0.5), (1e5, 5000)])
+def test_the_prediction_is_drawn_where_the_check_puts_it(rate, seconds):
+    found = checks.reconsider([constructed(rate=rate)], {"timeout": 600, "message_bytes": 500_000_000})
+    times, _ = drawn(found)
+    assert times.title == found[-1].summary
+    times.draw(figure := Figure())
+    lines = {line.get_label(): line for line in figure.axes[0].lines}
+    assert list(lines["the timeout, 10 min"].get_ydata()) == [600, 600]
+    assert lines["predicted for 477 MiB"].get_ydata()[0] == pytest.approx(seconds, rel=0.01)
 
 
-@pytest.mark.parametrize(("rate", "words"), [(1e9, "1,200 times slower"), (1e5, "would miss the timeout")])
-def test_the_title_says_whether_bandwidth_could_explain_the_timeout(rate, words):
-    hang = Hang(op="all_gather", timeout_s=600, bytes_low=250_000_000, bytes_high=500_000_000)
-    times, _ = drawn([constructed(rate=rate)], hang)
-    assert words in times.title
-    assert "Gloo, 2 ranks" in times.title
-    assert "not of the job's link" in times.caption
-
-
-def test_nccl_tests_output_is_preferred_to_gloo():
-    other = constructed("nccl", 8, 1e11)
-    other.measured["backend"] = "nccl-tests"
-    times, rates = drawn([constructed()], Hang(timeout_s=600), [other])
-    assert "nccl-tests, 8 ranks" in times.title
-    assert "Gloo" in rates.title and "nccl-tests" in rates.title
+def test_without_a_margin_the_title_only_states_a_measurement():
+    times, rates = drawn([constructed(), constructed("nccl", 8, 1e11)])
+    assert times.title == "all_reduce of 64 MiB takes 67.1 ms on Gloo, 2 ranks"
+    assert "Gloo, 2 ranks" in rates.title and "NCCL, 8 ranks" in rates.title
+    assert all(figures.png(picture).startswith(b"\x89PNG") for picture in (times, rates))
 
 
 def test_one_rank_has_no_bandwidth_and_no_sweep_has_no_picture():
-    (times,) = drawn([constructed("nccl", 1)], Hang(timeout_s=600, bytes_high=4))
+    (times,) = drawn([constructed("nccl", 1)])
     assert "measures no link" in times.title
-    assert plots.sweep_pictures([], None) == []
+    assert plots.from_probe([], None) == []

@@ -71,6 +71,7 @@ class FailureClass(Struct, kw_only=True, frozen=True):
     plots: Callable[[], Plots]
     preflight_order: int  # quick probes run first, so that a node which dies leaves the most results behind
     preflight_values: Mapping[str, object] = {}  # options that preflight sets itself, and so does not offer
+    preflight_names: Mapping[str, str] = {}  # preflight's name for an option, where it has one of that name itself
     limits: Sequence[Limit] = ()
 
     @property

@@ -12,10 +12,11 @@ from faultbook.classes.gpu.cards import flops_text
 from faultbook.classes.storage import fixes as storage_fixes
 from faultbook.cluster.hostlists import hosts_text
 from faultbook.cluster.nodes import NODE, Node
+from faultbook.options import Values
 from faultbook.records.base import Fix
 from faultbook.records.checks import ALL_NODES, Check, Status
 from faultbook.units import duration_text, rate_text, size_text
-from faultbook.workers.shared_files import PATIENCE_S
+from faultbook.workers.shared_files import PATIENCE_S, FileStep
 
 SKEW_S, LATE_S = 1.0, 1.0
 
@@ -39,19 +40,25 @@ def not_together(name: str, nodes: Sequence[Node], **measured: Any) -> Check:
     return joint_check(name, "not_measured", why, **measured)
 
 
-def judge_sweep(nodes: Sequence[Node], gone: set[str]) -> list[Check]:
+def visible_gpus(node: Node) -> int:
+    return next((c.measured.get("visible_count", 0) for c in node.checks if c.id == "gpu.devices"), 0)
+
+
+def judge_sweep(nodes: Sequence[Node], gone: set[str], values: Values) -> list[Check]:
+    """`values` are those of the collectives' probe."""
     if not any(node.launcher == "torchrun" for node in nodes):
         return []  # each node has swept by itself
+    host = nodes[0].host if len(nodes) == 1 else ALL_NODES
     sweeps = [node.readings.sweep for node in nodes if node.readings.sweep]
     sweep = min(sweeps, key=lambda sweep: "error" in sweep, default=None)
     if sweep is None or ("error" in sweep and gone):
-        return [joint_check("collective.bandwidth", "not_measured", "Too few nodes reached the sweep together.")]
-    alone = sweep["nodes"] == 1
-    host = nodes[0].host if len(nodes) == 1 else ALL_NODES
-    checks = [collectives.bandwidth(sweep, host, "on one node" if alone else f"across {sweep['nodes']:,} nodes")]
-    checks[0].measured["nodes"] = sweep["nodes"]
-    reasons = [node.readings.why_not_nccl for node in nodes if node.readings.why_not_nccl]
-    return checks + [collectives.without_nccl(host, reason) for reason in reasons[:1]]
+        unreached = joint_check("collective.bandwidth", "not_measured", "Too few nodes reached the sweep together.")
+        return collectives.reconsider([unreached], values)
+    where = "on one node" if sweep["nodes"] == 1 else f"across {sweep['nodes']:,} nodes"
+    checks = collectives.reconsider([collectives.bandwidth(sweep, host, where)], values)
+    if reason := next((node.readings.why_not_nccl for node in nodes if node.readings.why_not_nccl), ""):
+        checks.append(collectives.without_nccl(host, reason, needed=sum(map(visible_gpus, nodes)) > 1))
+    return checks
 
 
 def judge_clocks(nodes: Sequence[Node]) -> Check:
@@ -72,11 +79,11 @@ def judge_clocks(nodes: Sequence[Node]) -> Check:
     return joint_check("cluster.clock", "warn", summary, off, [fix], ahead_s=ahead)
 
 
-def _step(nodes: Sequence[Node], step: str) -> dict[str, dict[str, Any]]:
+def _step(nodes: Sequence[Node], step: str) -> dict[str, FileStep]:
     return {node.host: node.readings.files[step] for node in nodes if step in node.readings.files}
 
 
-def _failed_calls(name: str, outcomes: dict[str, dict[str, Any]], doing: str, fixes: Sequence[Fix]) -> Check | None:
+def _failed_calls(name: str, outcomes: dict[str, FileStep], doing: str, fixes: Sequence[Fix]) -> Check | None:
     failed = {host: said for host, said in outcomes.items() if "error" in said}
     if not failed:
         return None
@@ -95,7 +102,7 @@ def _visibility(nodes: Sequence[Node], path: str) -> Check:
         return failed
     if not watched or not written:
         return not_together(name, nodes)
-    writer, delays = next(iter(written)), {host: said["seconds"] for host, said in watched.items()}
+    writer, delays = next(iter(written)), {host: said.get("seconds") for host, said in watched.items()}
     file = f"A file that {writer} wrote in {path}"
     measured: dict[str, Any] = {"writer": writer, "delays_s": delays}
     wait = Fix("A barrier is not enough here: wait until the file appears, or broadcast what it holds.")
@@ -104,8 +111,8 @@ def _visibility(nodes: Sequence[Node], path: str) -> Check:
         odd_one = [writer] if len(never) == len(delays) > 1 else never
         mount = Fix("Check that every node mounts the same store there.", f"findmnt -T {path}")
         return joint_check(name, "fail", summary, odd_one, [mount, wait], **measured, seconds=None)
-    most = max(delays.values())
-    if late := [host for host, delay in delays.items() if delay > LATE_S]:
+    most = max(delay or 0 for delay in delays.values())
+    if late := [host for host, delay in delays.items() if (delay or 0) > LATE_S]:
         summary = f"{file} took up to {duration_text(most)} to appear on {hosts_text(late)}."
         return joint_check(name, "warn", summary, late, [wait], **measured, seconds=most)
     return joint_check(
@@ -251,21 +258,24 @@ def _comparison(name: str, rows: list[dict[str, Any]], agreed: str, fix: Fix) ->
     status: Status = "pass" if not rows else "fail" if any(row["what"] == "NCCL" for row in rows) else "warn"
     words = [f"{r['what']} is {r['value']} on {hosts_text(r['hosts'])}, against {r['usual']} elsewhere" for r in rows]
     more = f"; and {len(rows) - 2:,} more" if len(rows) > 2 else ""
-    return Check(
-        id=f"cluster.{name}",
-        host=hosts[0] if len(hosts) == 1 else ALL_NODES,
-        status=status,
-        summary=f"{'; '.join(words[:2])}{more}." if rows else agreed,
-        measured={"hosts": hosts, "differences": rows},
-        fixes=[fix] if rows else [],
-    )
+    summary = f"{'; '.join(words[:2])}{more}." if rows else agreed
+    return joint_check(f"cluster.{name}", status, summary, hosts, [fix] if rows else [], differences=rows)
 
 
 def compare_nodes(checks: list[Check]) -> list[Check]:
+    """Nodes agree only on what at least two of them measured."""
     words = {"versions": "versions", "limits": "limits", "settings": "NCCL and Gloo settings"}
+    known = facts(checks)
     compared = [
-        _comparison(kind, list(_differences(kind, known)), f"The nodes have the same {words[kind]}.", _FIXES[kind])
-        for kind, known in facts(checks).items()
+        _comparison(kind, list(_differences(kind, known[kind])), f"The nodes have the same {what}.", _FIXES[kind])
+        for kind, what in words.items()
     ]
     again = Fix("Run it again: a node that stays slow is busy with other work, or faulty.")
-    return [*compared, _comparison("outliers", list(_outliers(checks)), "No node's own rates stand out.", again)]
+    compared.append(_comparison("outliers", list(_outliers(checks)), "No node's own rates stand out.", again))
+    # No variable at all is a setting too, so the settings count as read wherever the environment was.
+    environments = [{c.host for c in checks if c.id == "network.environment" and "variables" in c.measured}]
+    readings = (known["versions"].values(), known["limits"].values(), environments, own_rates(checks).values())
+    for check, by_host in zip(compared, readings, strict=True):
+        if not any(len(hosts) > 1 for hosts in by_host):
+            check.status, check.summary = "not_measured", "No two nodes measured the same thing."
+    return compared

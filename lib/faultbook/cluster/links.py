@@ -1,4 +1,4 @@
-"""Which nodes to pair, and which ranks their rates single out. Five rounds at most, for any number of nodes."""
+"""The links between nodes: which to test, which ranks their rates single out, and whether they are on RDMA."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,17 +8,26 @@ from typing import Any
 from msgspec import Struct
 
 from faultbook.classes.collectives import checks as collectives
-from faultbook.cluster.across import joint_check, not_together
+from faultbook.cluster.across import joint_check, not_together, visible_gpus
 from faultbook.cluster.hostlists import hosts_text
 from faultbook.cluster.nodes import LinkRate, Node
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Status
-from faultbook.units import ranks_text, rate_text
+from faultbook.units import MIB, ranks_text, rate_text, size_text
 
 Pair = tuple[int, int]
-ROUNDS, RETESTS = 3, 2
+ROUNDS, RETESTS = 3, 2  # for any number of nodes
 SLOW = 0.6  # of the typical rate: a link that came up at half its speed is below it, and noise mostly is not
+# Shares of a port's rate. One pair of ranks need not fill a port, but TCP reaches only a small part of a fast one.
+_FAR_BELOW_PORT, _BELOW_PORT = 0.2, 0.4
+_RDMA = "collective.rdma"
+_FILLS_PORT_BYTES = 16 * MIB
+_FABRIC_GBIT = 100  # a slower Ethernet port that could do RoCE is often just the node's ordinary network
 
+_TRANSPORT = Fix(
+    "See which network NCCL picks, and why: `NET/IB` is RDMA, and `NET/Socket` is TCP.",
+    "export NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,NET",
+)
 _INTERFACE = Fix(
     "Name the interface that reaches the other nodes, and open the firewall between them on all ports.",
     "export NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0  # yours, from `ip -br addr`",
@@ -103,15 +112,21 @@ def retest(links: Sequence[LinkRate], node_of: Mapping[int, int]) -> list[Pair]:
     return pairs
 
 
-def _matrix(found: BestRates, host_of: dict[int, str]) -> list[dict[str, Any]]:
+def _matrix(found: BestRates, host_of: dict[int, str], tried: Sequence[LinkRate]) -> list[dict[str, Any]]:
     """For each pair of nodes and direction, the rate of its slowest pair of ranks."""
-    slowest: dict[tuple[str, str], float] = {}
-    for (source, target), rate in found.best.items():
-        hosts = host_of[source], host_of[target]
-        slowest[hosts] = min(rate, slowest.get(hosts, rate))
+    slowest: dict[tuple[str, str], LinkRate] = {}
+    for link in sorted(tried, key=lambda link: link.bytes_per_s):
+        if link.bytes_per_s == found.best[link.source, link.target]:
+            slowest.setdefault((host_of[link.source], host_of[link.target]), link)
     return [
-        {"from": source, "to": target, "bytes_per_s": rate, "slow": found.is_slow(rate)}
-        for (source, target), rate in slowest.items()
+        {
+            "from": source,
+            "to": target,
+            "bytes_per_s": link.bytes_per_s,
+            "spread": link.spread,
+            "slow": found.is_slow(link.bytes_per_s),
+        }
+        for (source, target), link in sorted(slowest.items(), key=lambda item: (item[1].source, item[1].target))
     ]
 
 
@@ -166,6 +181,8 @@ def judge_links(nodes: Sequence[Node], gone: set[str]) -> Check:
     found = rates(tried)
     backend = next(node.readings.backend for node in nodes if node.readings.links)
     status, summary, fixes = _link_verdict(found, host_of, tried, collectives.BACKENDS[backend])
+    if backend == "nccl" and (fewer := next((n for n in nodes if 0 < len(n.ranks) < visible_gpus(n)), None)):
+        summary += f" Only {len(fewer.ranks)} of {fewer.host}'s {visible_gpus(fewer)} GPUs took part."
     return joint_check(
         "collective.links",
         status,
@@ -176,5 +193,58 @@ def judge_links(nodes: Sequence[Node], gone: set[str]) -> Check:
         backend=backend,
         rounds=max(node.readings.rounds for node in nodes),
         typical_bytes_per_s=found.typical,
-        links=_matrix(found, host_of),
+        links=_matrix(found, host_of, tried),
     )
+
+
+def _active_ports(check: Check) -> list[dict[str, Any]]:
+    return [port for port in check.measured.get("ports", ()) if port["state"] == "ACTIVE"]
+
+
+def _on_tcp(on_tcp: list[Check], nodes: int) -> Check:
+    """`on_tcp` are the `network.rdma` checks of the nodes on which NCCL would use none of the active ports."""
+    ports = [port for check in on_tcp for port in _active_ports(check)]
+    fastest = max(port["gbit_per_s"] or 0 for port in ports)
+    is_fabric = fastest >= _FABRIC_GBIT or any(port["link_layer"] == "InfiniBand" for port in ports)
+    hosts = [check.host for check in on_tcp] if len(on_tcp) < nodes else []
+    summary = (
+        f"NCCL would use TCP on {hosts_text(hosts) or 'every node'}, although RDMA ports of {fastest:g} Gbit/s are "
+        f"active. On {on_tcp[0].host}: {on_tcp[0].summary}"
+    )
+    return joint_check(_RDMA, "fail" if is_fabric else "warn", summary, hosts, [*on_tcp[0].fixes, _TRANSPORT])
+
+
+def judge_rdma(nodes: Sequence[Node], links: Check) -> list[Check]:
+    """Links are judged against each other, so only the ports' rate can show that all of them are slow."""
+    equipped = [c for node in nodes for c in node.checks if c.id == "network.rdma" and _active_ports(c)]
+    if len(nodes) < 2 or not equipped:
+        return []
+    unused = [check for check in equipped if not any(port["used"] for port in _active_ports(check))]
+    # A network plugin of NCCL's chooses its ports itself.
+    if on_tcp := [check for check in unused if not check.measured.get("plugin")]:
+        return [_on_tcp(on_tcp, len(nodes))]
+    ports = [port for check in equipped for port in _active_ports(check)]
+    gbit = median_high([port["gbit_per_s"] or 0 for port in [port for port in ports if port["used"]] or ports])
+    typical, largest = links.measured.get("typical_bytes_per_s"), nodes[0].options.get("max_bytes")
+    if not typical or links.measured["backend"] != "nccl":
+        why = "no link was measured on NCCL"
+    elif largest and largest < _FILLS_PORT_BYTES:
+        why = f"messages of {size_text(largest)} cannot fill one. Give a --max-bytes of {size_text(_FILLS_PORT_BYTES)}"
+    elif not gbit:
+        why = "the ports do not state one"
+    else:
+        return [_against_port(typical, gbit)]
+    check = joint_check(_RDMA, "not_measured", f"The links were not held against the RDMA ports' rate: {why}.")
+    check.optional = True
+    return [check]
+
+
+def _against_port(typical: float, gbit: float) -> Check:
+    port_rate = gbit * 1e9 / 8
+    share = typical / port_rate
+    status: Status = "fail" if share < _FAR_BELOW_PORT else "warn" if share < _BELOW_PORT else "pass"
+    summary = f"A typical link carries {rate_text(typical)} on NCCL, {share:.0%} of a {gbit:g} Gbit/s port."
+    if status != "pass":
+        summary += " NCCL may be on TCP, or copying through the host for lack of GPUDirect RDMA."
+    fixes = [] if status == "pass" else [_TRANSPORT]
+    return joint_check(_RDMA, status, summary, [], fixes, typical_bytes_per_s=typical, port_bytes_per_s=port_rate)

@@ -1,13 +1,17 @@
 """From each node's record to one report: who took part, and what they found. Live runs and saved folders share it."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from faultbook.cluster import across, links
-from faultbook.cluster.hostlists import expand
+from msgspec import structs
+
+from faultbook.classes import collectives
+from faultbook.cluster import across, links, local
+from faultbook.cluster.hostlists import compress, expand, hosts_text
 from faultbook.cluster.nodes import NODE, Node, read_folder
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
@@ -18,6 +22,8 @@ from faultbook.records.stored import load
 from faultbook.units import duration_text, natural, ranks_text
 
 OLD_S = 3600
+_EXCLUDE = "exclude-hosts"
+_SCHEDULER_NAME = re.compile(r"[\w.-]+", re.ASCII)  # not `vm#2`, and nothing that a shell would interpret
 
 _LOOK = Fix(
     "Read that node's part of the launcher's log, and its kernel log.",
@@ -53,8 +59,12 @@ def _spellings(name: str) -> set[str]:
 
 
 def unmatched(expected: Sequence[str], nodes: Sequence[Node]) -> list[str]:
+    return _not_among(expected, [name for node in nodes for name in (node.host, node.hostname)])
+
+
+def _not_among(expected: Sequence[str], names: Sequence[str]) -> list[str]:
     """`node1` matches `node1.cluster`, but `node1.east` does not match `node1.west`."""
-    whole = {name.lower() for node in nodes for name in (node.host, node.hostname)}
+    whole = {name.lower() for name in names}
     either = {spelling for name in whole for spelling in _spellings(name)}
     return [name for name in expected if name.lower() not in either and whole.isdisjoint(_spellings(name))]
 
@@ -110,7 +120,7 @@ def attendance(nodes: Sequence[Node], stale: Sequence[Node], expected: Sequence[
     for node in sorted(nodes, key=lambda node: natural(node.host)):
         status, what = _verdict(node, lost if node.launcher else {}, worst)
         who = f"{node.host} ({ranks_text(node.ranks)})" if node.ranks else node.host
-        measured = {"state": node.state, "node_rank": node.node_rank, "ranks": node.ranks, "versions": node.versions}
+        measured = {key: getattr(node, key) for key in ("state", "node_rank", "ranks", "versions", "hostname")}
         fixes = [_LOOK] if status == "fail" else []
         checks.append(
             Check(id=NODE, host=node.host, status=status, summary=f"{who} {what}.", measured=measured, fixes=fixes)
@@ -119,40 +129,72 @@ def attendance(nodes: Sequence[Node], stale: Sequence[Node], expected: Sequence[
 
 
 def problems_with_files(nodes: Sequence[Node], unread: Sequence[str]) -> list[str]:
-    file_problems = (
-        [f"These could not be read: {', '.join(unread[:5])}{', ...' * (len(unread) > 5)}."] if unread else []
-    )
+    problems = [f"These could not be read: {', '.join(unread[:5])}{', ...' * (len(unread) > 5)}."] if unread else []
     if nodes and (age := time.time() - max(node.updated for node in nodes)) > OLD_S:
-        file_problems.append(
-            f"The newest is {duration_text(age)} old, so they do not describe the nodes as they are now."
-        )
-    return file_problems
+        problems.append(f"The newest is {duration_text(age)} old, so they do not describe the nodes as they are now.")
+    return problems
 
 
 def merge(
-    nodes: Sequence[Node], expected: Sequence[str] = (), stale: Sequence[Node] = (), file_problems: Sequence[str] = ()
+    nodes: Sequence[Node], expected: Sequence[str] = (), stale: Sequence[Node] = (), problems: Sequence[str] = ()
 ) -> Checks:
-    """`file_problems` are sentences about the files in --out."""
+    """`problems` are sentences about the files in --out."""
     present = attendance(nodes, stale, expected)
     nodes = sorted(nodes, key=lambda node: natural(node.host))
     gone = {check.host for check in present if check.status == "fail"}
     together: list[Check] = []
     if nodes:
-        together = [links.judge_links(nodes, gone), *across.judge_sweep(nodes, gone), *across.judge_folder(nodes)]
-    # One host's word on these is superseded, unless it found that the calls fail even there.
-    superseded = {check.id for check in together if check.id.startswith("storage.")}
+        of_links = links.judge_links(nodes, gone)
+        together = [of_links, *links.judge_rdma(nodes, of_links)]
+        together += across.judge_sweep(nodes, gone, local.probe_values(collectives.CLASS, nodes[0].options))
+    of_folder = across.judge_folder(nodes)
+    together += of_folder
+    # One host's result for these is superseded, unless it found that the calls fail even there.
+    superseded = {check.id for check in of_folder}
     own = [c for node in nodes for c in node.checks if c.id not in superseded or c.status == "fail"]
     if len(nodes) > 1:
         together += [across.judge_clocks(nodes), *across.compare_nodes(present + own)]
-    if file_problems:
-        summary = f"About the nodes' files: {' '.join(file_problems)}"
+    if problems:
+        summary = f"About the nodes' files: {' '.join(problems)}"
         together.append(Check(id="cluster.files", host=ALL_NODES, status="warn", summary=summary))
     result = Checks(checks=[*present, *together, *own], probe="preflight")
     if nodes:
         newest = max(nodes, key=lambda node: node.updated)
         result.created = datetime.fromtimestamp(newest.updated, timezone.utc).isoformat(timespec="seconds")
         result.versions, result.options = result.versions | nodes[0].versions, dict(newest.options)
-    return result
+    return with_exclusion(result)
+
+
+def ranks_per_node(result: Checks) -> int:
+    return max((len(check.measured.get("ranks", ())) for check in result.checks if check.id == NODE), default=1)
+
+
+def with_exclusion(result: Checks) -> Checks:
+    """When at most half of the nodes fail, the first fix of each check that blames one is to run without them."""
+    hosts = set(result.hosts) - {ALL_NODES}
+    bad = {host for check in result.checks if check.status == "fail" for host in check.hosts_at_fault}
+    exclusion = []
+    if 0 < len(bad) <= len(hosts) / 2 and all(map(_SCHEDULER_NAME.fullmatch, bad)):
+        text = f"Run the job without {hosts_text(bad)}. Under Kubernetes, cordon the node that ran the pod."
+        exclusion = [Fix(text, f"sbatch --exclude='{compress(bad)}' job.sbatch", id=_EXCLUDE)]
+
+    def with_fix(check: Check) -> Check:
+        first = exclusion if check.status == "fail" and check.hosts_at_fault else []
+        return structs.replace(check, fixes=[*first, *(fix for fix in check.fixes if fix.id != _EXCLUDE)])
+
+    return structs.replace(result, checks=list(map(with_fix, result.checks)))
+
+
+def _with_expected(result: Checks, expected: Sequence[str]) -> Checks:
+    """A saved report, with a failure for each expected host that it does not speak of."""
+    names = [host.partition("#")[0] for host in result.hosts]
+    names += [check.measured.get("hostname", "") for check in result.checks if check.id == NODE]
+    absent = [
+        _absent(name, f"{name} is expected, but the saved result has nothing from it.", [])
+        for name in _not_among(expected, names)
+    ]
+    options = result.options | {"expect": ",".join(expected)}
+    return structs.replace(result, checks=[*absent, *result.checks], options=options)
 
 
 def merge_folder(folder: Path, expected: Sequence[str] = (), job: str = "") -> Checks:
@@ -161,10 +203,10 @@ def merge_folder(folder: Path, expected: Sequence[str] = (), job: str = "") -> C
         damaged = f" that can be read ({unread[0]} is damaged)" if unread else ""
         raise FaultbookError(f"{folder} holds no node's file{damaged}: `faultbook preflight --out {folder}` writes one")
     nodes, stale = split_stale(found, job)
-    file_problems = problems_with_files(nodes, unread)
+    problems = problems_with_files(nodes, unread)
     if stale and not expected:
-        file_problems.append(f"{len(stale):,} from an earlier run, such as {stale[0].host}'s, were left out.")
-    return merge(nodes, expected, stale, file_problems)
+        problems.append(f"{len(stale):,} from an earlier run, such as {stale[0].host}'s, were left out.")
+    return merge(nodes, expected, stale, problems)
 
 
 def open_saved(path: PathLike, expect: str | Sequence[str] | None = None, of_class: str = "") -> Checks:
@@ -177,4 +219,5 @@ def open_saved(path: PathLike, expect: str | Sequence[str] | None = None, of_cla
         result = next(fitting, result)
     if not isinstance(result, Checks):
         raise FaultbookError(f"{path} holds {result.to_dict()['kind']!r}, not the checks of {of_class or 'preflight'}")
-    return result
+    result = _with_expected(result, expand(expect)) if expect else result
+    return with_exclusion(result) if result.probe == "preflight" else result

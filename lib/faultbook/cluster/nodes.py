@@ -18,6 +18,8 @@ from msgspec import Struct
 from faultbook.errors import FaultbookError
 from faultbook.files import write_atomically
 from faultbook.records.checks import Check, Checks
+from faultbook.workers.shared_files import FileStep
+from faultbook.workers.sweep_readings import Sweep
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -33,12 +35,20 @@ class Launch(Struct, frozen=True, kw_only=True):
     run: str = ""  # the same on every node of one srun; torchrun's ranks agree on theirs later
     hosts: str = ""  # the host list of the srun
     python: str = ""  # for the node's own checks, where it is not this interpreter
+    hides_gpus: bool = False  # srun shows each of this node's tasks only its own GPUs
 
 
 def _number(environ: Mapping[str, str], name: str) -> int:
     if not environ.get(name, "").isdecimal():
         raise FaultbookError(f"the launcher's variable {name} must be a whole number, not {environ.get(name)!r}")
     return int(environ[name])
+
+
+def _hides_gpus(environ: Mapping[str, str]) -> bool:
+    binding = environ.get("SLURM_GPU_BIND") or environ.get("SLURM_TRES_BIND", "")
+    per_task = "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", "")
+    several_tasks = "," in environ.get("SLURM_GTIDS", "")  # the tasks of this node
+    return several_tasks and (not binding.endswith("none") if binding else per_task)
 
 
 def detect(environ: Mapping[str, str], python: str = "") -> Launch:
@@ -72,6 +82,7 @@ def detect(environ: Mapping[str, str], python: str = "") -> Launch:
             nodes=_number(environ, "SLURM_STEP_NUM_NODES"),
             run=f"srun {job}.{environ['SLURM_STEP_ID']}.{environ.get('SLURM_RESTART_COUNT', '0')}",
             hosts=environ.get("SLURM_STEP_NODELIST", ""),
+            hides_gpus=_hides_gpus(environ),
         )
     return Launch(host=host, job=job, python=python)
 
@@ -88,16 +99,19 @@ class LinkRate(Struct, array_like=True):
     bytes_per_s: float
     retest: bool = False
     error: str = ""
+    spread: float = 0  # between its quickest and slowest batch, as a share of the median
 
 
 class JointReadings(Struct):
+    """What a node measured together with the others."""
+
     backend: str = ""
     why_not_nccl: str = ""
     rounds: int = 0
     links: list[LinkRate] = []
-    sweep: dict[str, Any] = {}  # on the node of rank 0 alone
+    sweep: Sweep = {}  # on the node of rank 0 alone
     clock_s: tuple[float, float] | None = None  # the least and most by which it is ahead of the sweep's first rank
-    files: dict[str, dict[str, Any]] = {}  # by step of workers/shared_files.py
+    files: dict[str, FileStep] = {}  # by step of workers/shared_files.py
     lost: dict[int, str] = {}  # on the node of rank 0 alone: how each other node was lost
 
 

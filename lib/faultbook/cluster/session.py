@@ -11,17 +11,20 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+from msgspec import structs
 
 from faultbook.children import Place, Progress, run, split_command
-from faultbook.classes import class_names
-from faultbook.classes.collectives.checks import MAX_BYTES
+from faultbook.classes import all_classes, class_names
 from faultbook.cluster import local, merging
 from faultbook.cluster.hostlists import expand
-from faultbook.cluster.nodes import Launch, Node, NodeFile, detect, read_folder
+from faultbook.cluster.local import OPTIONS as OPTIONS
+from faultbook.cluster.nodes import NODE, Launch, Node, NodeFile, detect, read_folder
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
-from faultbook.options import Option, Values, resolve
-from faultbook.records.checks import Checks
+from faultbook.options import Values, resolve
+from faultbook.records.checks import Check, Checks
 from faultbook.records.stored import from_json
 
 DEADLINE_S = 3600  # the queue counts too
@@ -30,7 +33,11 @@ _OPENING = re.compile(r'^(.*)\{\r?\n\1 "schema":', re.MULTILINE)
 
 
 def command_for(place: Place, values: Values) -> list[str]:
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in values.items()
+        if value is not None and value is not False
+    ]
     words = split_command(place.launcher, "the launcher")
     if "preflight" in words:  # the user has written the whole command
         return [*words, *flags, "--json"]
@@ -76,16 +83,6 @@ def through_launcher(place: Place, values: Values, progress: Progress) -> Checks
     last += ". Install faultbook there" * last.endswith("No module named faultbook")
     kept = f". Open the folder {values['out']} for what the nodes saved" if values["out"] else ""
     raise FaultbookError(f"`{place.launcher}` {how}, and printed no report{last}{kept}")
-
-
-TIMEOUT_S = 60
-OPTIONS = (
-    Option("path", "path", None, "The folder that the job writes to.", env="FAULTBOOK_STORAGE_PATH"),
-    MAX_BYTES,
-    Option("out", "path", None, "A folder where each host keeps its own file as it goes."),
-    Option("expect", "text", None, "The hosts that must report, such as a,b or node[01-04]."),
-    Option("timeout", "seconds", None, f"How long to wait for another node. Default: {TIMEOUT_S}.", low=5, high=3600),
-)
 
 
 @contextlib.contextmanager
@@ -155,37 +152,64 @@ def _under_srun(
     """The tasks meet only in the folder. None for a task that leaves the verdict to task 0."""
     if launch.local_rank:
         return None
-    node, file_problems = _by_itself(launch, values, folder, progress if launch.rank == 0 else lambda _: None)
+    node, problems = _by_itself(launch, values, folder, progress if launch.rank == 0 else lambda _: None)
     if folder and launch.rank == 0:
         progress(f"Waiting for the other nodes' files in {folder}")
         others, stale = _await_files(launch, folder, values["timeout"])
         return merging.merge(
-            [node, *others], expected or (expand(launch.hosts) if launch.hosts else []), stale, file_problems
+            [node, *others], expected or (expand(launch.hosts) if launch.hosts else []), stale, problems
         )
-    if folder and not file_problems:
+    if folder and not problems:
         return None
     if launch.nodes > 1 and not folder:
-        file_problems.append(
+        problems.append(
             f"This is one node of {launch.nodes:,}. With --out on a shared folder, one report has them all."
         )
     node.nodes, node.node_rank = 1, 0
-    result = merging.merge([node], file_problems=file_problems)
+    result = merging.merge([node], problems=problems)
     for reason in result.objections() if launch.rank else ():  # no report will speak for this node
         progress(reason)
     return result
 
 
+def _for_another_job(saved: Checks, values: Values, source: PathLike) -> Checks:
+    """Judge saved measurements for other values, such as more workers. A value that needs measuring is refused."""
+    used = {option.name: option for each in all_classes().values() for option in local.offered(each).values()}
+    changed = {name: values[name] for name in used if values[name] not in (None, saved.options.get(name))}
+    for name, value in changed.items():
+        if not used[name].slider and any(check.id != NODE for check in saved.checks):
+            was = f"with {saved.options[name]}" if saved.options.get(name) is not None else "without it"
+            raise FaultbookError(f"{name}={value} needs a new measurement: {source} was measured {was}")
+    checks, options = saved.checks, saved.options | changed
+    for each in all_classes().values():
+        if changed.keys().isdisjoint(option.name for option in local.offered(each).values()):
+            continue
+        by_host: dict[str, list[Check]] = {}
+        for check in saved.of_class(each.name):
+            by_host.setdefault(check.host, []).append(check)
+        own = local.probe_values(each, options, merging.ranks_per_node(saved))
+        checks = [check for check in checks if not check.id.startswith(each.check_prefix)]
+        checks += [check for of_host in by_host.values() for check in each.probe().reconsider(of_host, own)]
+    return merging.with_exclusion(structs.replace(saved, checks=checks, options=options))
+
+
+def reopen(source: PathLike, **options: Any) -> Checks:
+    """A saved preflight or an `--out` folder, with the options of `preflight` applied to it."""
+    values = resolve(OPTIONS, options)
+    return _for_another_job(merging.open_saved(source, values["expect"]), values, source)
+
+
 def _alone(launch: Launch, values: Values, folder: Path | None, expected: list[str], progress: Progress) -> Checks:
     if not (folder and expected):
-        node, file_problems = _by_itself(launch, values, folder, progress)
-        return merging.merge([node], expected, file_problems=file_problems)
+        node, problems = _by_itself(launch, values, folder, progress)
+        return merging.merge([node], expected, problems=problems)
     saved = read_folder(folder)[0] if folder.is_dir() else []
     is_expected = merging.unmatched(expected, [local.new_node(launch, values)]) != expected
     if is_expected or merging.unmatched(expected, saved) == expected:
         _by_itself(launch, values, folder, progress)
     else:
         progress(f"{launch.host} is not among the expected hosts: merging their files in {folder}")
-    return merging.merge_folder(folder, expected, launch.job)
+    return _for_another_job(merging.merge_folder(folder, expected, launch.job), values, folder)
 
 
 def preflight(
@@ -201,17 +225,20 @@ def preflight(
     launcher: str | None = None,
     progress: Progress | None = None,
     report: Callable[[Checks], None] | None = None,
+    **options: Any,
 ) -> Checks:
     """Check this node, or every node of the srun or torchrun that started this process.
 
-    The options are those of `faultbook preflight --help`; `result.objections(require)` lists what shuts the gate.
+    The options are those of `faultbook preflight --help`, which include every probe's, such as `ranks` and `workers`.
+    Each defaults to its FAULTBOOK_ variable. `result.objections(require)` lists what shuts the gate.
     `launcher` (by default FAULTBOOK_LAUNCHER) is a command to start it under, such as `srun -N4` or `torchrun ...`.
     `report` is called with the result on global rank 0, before any other rank of torchrun returns.
     """
-    required, expected = class_names(require), expand(expect) if expect is not None else []
-    given = {"path": path, "max_bytes": max_bytes, "out": out, "expect": ",".join(expected) or None, "timeout": timeout}
-    asked = resolve(OPTIONS, given)
-    values: Values = asked | {"timeout": asked["timeout"] or TIMEOUT_S, "expect": None}
+    hosts = expect if expect is None else ",".join(expand(expect))
+    given = {"path": path, "max_bytes": max_bytes, "out": out, "expect": hosts, "timeout": timeout, **options}
+    asked = local.with_variables(given)
+    required, expected = class_names(require), expand(asked["expect"]) if asked["expect"] else []
+    values: Values = asked | {"timeout": asked["timeout"] or local.TIMEOUT_S, "expect": None}
     folder = Path(values["out"]).expanduser() if values["out"] else None
     place, tell = Place.chosen(python, launcher), progress or (lambda _: None)
     launch = detect(os.environ, place.python)
@@ -225,7 +252,8 @@ def preflight(
     if merge:
         if folder is None:
             raise FaultbookError("--merge needs --out, the folder that holds the nodes' files")
-        return finish(merging.merge_folder(folder, expected, launch.job if expected else ""))
+        merged = merging.merge_folder(folder, expected, launch.job if expected else "")
+        return finish(_for_another_job(merged, asked, folder))
     if launch.by == "torchrun":
         with _recording(launch, values, folder) as file:
             from faultbook.cluster.torchrun import take_part  # after the first write, since torch loads slowly

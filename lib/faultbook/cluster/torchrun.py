@@ -27,6 +27,7 @@ from faultbook.workers.board import Board, Lost
 from faultbook.workers.forks import Say
 from faultbook.workers.links import clock_bounds, pair_rates
 from faultbook.workers.supervisor import without_openmp_litter
+from faultbook.workers.sweep_readings import Sweep
 
 Order = dict[str, Any]
 StepResult = dict[str, Any]
@@ -146,10 +147,10 @@ class Participant:
 
         said = self._forked(name, group, measure, _LANE_S * len(group))
         half = len(group) // 2
-        failed = [(at, (at + half) % len(group), 0.0) for at in range(len(group))]
+        failed = [(at, (at + half) % len(group), 0.0, 0.0) for at in range(len(group))]
         rows = [
-            (group[source], group[target], rate, order["retest"], said.get("error", ""))
-            for source, target, rate in said.get("rates", failed)
+            (group[source], group[target], rate, order["retest"], said.get("error", ""), spread)
+            for source, target, rate, spread in said.get("rates", failed)
         ]
         self.node.readings.links += [LinkRate(*row) for row in rows]
         self.node.readings.backend, self.node.readings.rounds = order["backend"], order["round"]
@@ -168,18 +169,14 @@ class Participant:
             low, high = said.pop("clock_s")
             self.node.readings.clock_s = low, high
         if self.launch.rank == group[0]:
-            self.node.readings.sweep = {
-                "backend": order["backend"],
-                "world_size": len(group),
-                "nodes": order["nodes"],
-                **said,
-            }
+            known = Sweep(backend=order["backend"], world_size=len(group), nodes=order["nodes"])
+            self.node.readings.sweep = msgspec.convert(known | said, Sweep)
         return {}
 
     def _files(self, name: str, group: list[int], order: Order) -> StepResult:
         self._stem = os.path.join(os.path.expanduser(self.values["path"]), f".faultbook-{self.node.run}.")
         said = self._on_folder(order["call"], shared_files.PATIENCE_S + self.values["timeout"] / 4)
-        self.node.readings.files[order["call"]] = said
+        self.node.readings.files[order["call"]] = msgspec.convert(said, shared_files.FileStep)
         return said
 
     def _on_folder(self, step: str, deadline_s: float) -> StepResult:
@@ -377,8 +374,8 @@ def _gather(leader: Leader, expected: Sequence[str], problems: dict[int, str], c
     for node in (*nodes[1:], *more):
         if cut_short and node.state == "running":  # as far as anyone knows, it is alive
             node.state = "abandoned"
-    file_problems = [f"{len(problems):,} could not be written: {next(iter(problems.values()))}."] if problems else []
-    return merge([*nodes, *more], expected, stale, file_problems)
+    unwritten = [f"{len(problems):,} could not be written: {next(iter(problems.values()))}."] if problems else []
+    return merge([*nodes, *more], expected, stale, unwritten)
 
 
 def _end_early(participant: Participant, error: BaseException) -> None:

@@ -11,6 +11,7 @@ from faultbook.records.base import Fix, Result
 Status = Literal["pass", "warn", "fail", "not_measured"]
 WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "not_measured", "pass")
 ALL_NODES = "all nodes"  # the host of a check that is about no node in particular
+_MOST_REASONS = 3
 
 
 class Check(Struct, kw_only=True):
@@ -22,6 +23,16 @@ class Check(Struct, kw_only=True):
     fixes: list[Fix] = []
     # Its class counts as measured without it: the GPU copy of the shm probe, on a machine with no GPU.
     optional: bool = False
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether it is about all nodes together. Its `host` is then ALL_NODES, or the one node at fault."""
+        return self.host == ALL_NODES or "hosts" in self.measured
+
+    @property
+    def hosts_at_fault(self) -> list[str]:
+        """The nodes that its status is about. A joint check may blame none."""
+        return list(self.measured.get("hosts", ())) if self.is_joint else [self.host]
 
 
 class Checks(Result, kw_only=True, tag="checks"):
@@ -42,10 +53,20 @@ class Checks(Result, kw_only=True, tag="checks"):
         for name in require:
             checks = self.of_class(name)
             gaps = [c for c in checks if c.status == "not_measured"]
-            if len(gaps) < len(checks):
-                gaps = [c for c in gaps if not c.optional]
-            if gaps:
-                reasons.append(f"{name} is required, but {gaps[0].id} was not measured: {gaps[0].summary}")
+            needed = [c for c in gaps if not c.optional]
+            if needed or len(gaps) == len(checks) > 0:
+                reasons.append(f"{name} is required, but {self._gaps_text(needed or gaps[:1])}")
             elif not checks:
                 reasons.append(f"{name} is required, but none of its checks ran")
         return reasons
+
+    def _gaps_text(self, gaps: list[Check]) -> str:
+        """Each distinct reason. One node's own comes first, since a joint check may be missing because of it."""
+        reasons: dict[str, Check] = {}
+        for check in sorted(gaps, key=lambda check: check.is_joint):
+            reasons.setdefault(check.summary, check)
+        several_hosts = len(set(self.hosts) - {ALL_NODES}) > 1
+        return " And ".join(
+            f"{c.id} was not measured{f' on {c.host}' if several_hosts and not c.is_joint else ''}: {c.summary}"
+            for c in list(reasons.values())[:_MOST_REASONS]
+        )

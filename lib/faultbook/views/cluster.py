@@ -4,9 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from faultbook.classes.collectives.plots import from_probe as sweep_pictures
-from faultbook.cluster.hostlists import compress, hosts_text
+from faultbook.cluster.hostlists import hosts_text
 from faultbook.cluster.nodes import NODE
-from faultbook.records.base import Fix
 from faultbook.records.checks import ALL_NODES, WORST_FIRST, Check, Checks, Status
 from faultbook.units import counted, moment, natural
 from faultbook.views import checks as checks_view
@@ -15,10 +14,6 @@ from faultbook.views.blocks import Badge, Banner, Block, Details, Heading, Table
 from faultbook.views.checks import badge
 
 MOST_ROWS = 16  # nodes in a table; more become a picture
-
-
-def _at_fault(check: Check) -> list[str]:
-    return list(check.measured.get("hosts", [] if check.host == ALL_NODES else [check.host]))
 
 
 def _grouped(checks: Sequence[Check], *statuses: Status) -> list[list[Check]]:
@@ -31,7 +26,7 @@ def _grouped(checks: Sequence[Check], *statuses: Status) -> list[list[Check]]:
 
 
 def _where(group: list[Check], hosts: list[str]) -> str:
-    named = {host for check in group for host in _at_fault(check)}
+    named = {host for check in group for host in check.hosts_at_fault}
     return "" if not named else "every node" if len(named) == len(hosts) > 1 else hosts_text(named)
 
 
@@ -56,15 +51,15 @@ def _rows(groups: list[list[Check]], hosts: list[str]) -> Table:
 def _banner(result: Checks, hosts: list[str], problems: list[list[Check]]) -> Banner:
     nodes = hosts[0] if len(hosts) == 1 else f"{len(hosts):,} nodes"
     if problems and problems[0][0].status == "fail":
-        failed = {host for check in result.checks if check.status == "fail" for host in _at_fault(check)}
+        failed = {host for check in result.checks if check.status == "fail" for host in check.hosts_at_fault}
         some = 0 < len(failed) < len(hosts)
         title = f"Preflight failed on {hosts_text(failed)}, out of {nodes}" if some else f"Preflight failed on {nodes}"
         return Banner("bad", "fail", title, _saying(problems[0], hosts))
     if unmet := result.objections(result.options.get("require") or ()):
         return Banner("bad", "not measured", f"Preflight on {nodes} did not measure what is required", unmet[0])
-    if all(check.status == "not_measured" for check in result.checks if not check.id.startswith("cluster.")):
-        reason = next((check.summary for check in result.checks if check.id.startswith("shm.")), "")
-        return Banner("neutral", "not measured", "Preflight measured nothing", reason)
+    probed = [check for check in result.checks if check.id != NODE and not check.is_joint]
+    if all(check.status == "not_measured" for check in probed):
+        return Banner("neutral", "not measured", "Preflight measured nothing", probed[0].summary if probed else "")
     passed = sum(check.status == "pass" for check in result.checks)
     tally = f"{passed:,} of {len(result.checks):,} checks passed"
     if problems:
@@ -78,11 +73,10 @@ def _grid(checks: Sequence[Check], hosts: list[str]) -> cluster_pictures.Grid:
     """Each node's worst status for each check. A check of all nodes is marked on those that it blames."""
     grid: cluster_pictures.Grid = {host: {} for host in hosts}
     present = [check.host for check in checks if check.id == NODE and check.measured.get("state") == "finished"]
-    for check in sorted(checks, key=lambda check: -WORST_FIRST.index(check.status)):
-        if check.optional and check.status == "not_measured" and not check.id.startswith("gpu."):
-            continue
-        blamed = _at_fault(check)
-        if check.host == ALL_NODES or "hosts" in check.measured:
+    telling = {check.id for check in checks if not (check.optional and check.status == "not_measured")}
+    for check in sorted((c for c in checks if c.id in telling), key=lambda check: -WORST_FIRST.index(check.status)):
+        blamed = check.hosts_at_fault
+        if check.is_joint:
             for host in present:
                 grid[host].setdefault(check.id, "pass" if blamed else check.status)
         for host in blamed:
@@ -93,8 +87,7 @@ def _grid(checks: Sequence[Check], hosts: list[str]) -> cluster_pictures.Grid:
 def _class_table(grid: cluster_pictures.Grid) -> Table:
     def worst(statuses: dict[str, Status], prefix: str) -> Badge | str:
         found = {status for name, status in statuses.items() if name.startswith(prefix + ".")}
-        order: tuple[Status, ...] = ("fail", "warn", "pass", "not_measured")
-        return next((badge(status) for status in order if status in found), "-")
+        return next((badge(status) for status in WORST_FIRST if status in found), "-")
 
     prefixes = list(dict.fromkeys(name.split(".")[0] for name in cluster_pictures.columns(grid)))
     return Table(["node", *prefixes], [[host, *(worst(row, p) for p in prefixes)] for host, row in grid.items()])
@@ -112,13 +105,9 @@ def _outliers(checks: Sequence[Check]) -> list[Block]:
     return [Heading("Outliers"), Table(["what", "where", "there", "elsewhere"], rows[:20]), *more]
 
 
-def _fixes(problems: list[list[Check]], hosts: list[str]) -> list[Block]:
-    failed = [check for group in problems for check in group if check.status == "fail"]
-    bad = {host for check in failed for host in _at_fault(check)}
-    fixes = [fix for group in problems for fix in group[0].fixes]
-    if 0 < len(bad) <= len(hosts) / 2 and not any("#" in host for host in bad):
-        text = f"Run the job without {hosts_text(bad)}. Under Kubernetes, cordon the node that ran the pod."
-        fixes.insert(0, Fix(text, f"sbatch --exclude='{compress(bad)}' job.sbatch"))
+def _fixes(checks: Sequence[Check]) -> list[Block]:
+    fixes = [fix for group in _grouped(checks, "fail", "warn") for fix in group[0].fixes]
+    fixes += [fix for group in _grouped(checks, "not_measured") if not group[0].optional for fix in group[0].fixes]
     return [Heading("Fix"), checks_view.fix_list(fixes)] if fixes else []
 
 
@@ -150,11 +139,11 @@ def blocks(result: Checks) -> list[Block]:
     if len(hosts) <= 1:
         measured = [check for check in checks if check.status != "not_measured"]
         parts.append(checks_view.table(sorted(measured, key=lambda check: WORST_FIRST.index(check.status))))
-        parts += [*_fixes(problems, hosts), *_not_measured(checks, hosts), *sweep_pictures(checks, None)]
+        parts += [*_fixes(checks), *_not_measured(checks, hosts), *sweep_pictures(checks, None)]
     else:
-        together = [check for check in checks if check.host == ALL_NODES or "hosts" in check.measured]
+        together = [check for check in checks if check.is_joint]
         grid = _grid(checks, hosts)
-        parts += [_rows([*problems, *_grouped(together, "pass")], hosts), *_fixes(problems, hosts)]
+        parts += [_rows([*problems, *_grouped(together, "pass")], hosts), *_fixes(checks)]
         parts += [Heading("Nodes by checks"), _class_table(grid)] if len(hosts) <= MOST_ROWS else []
         parts += [cluster_pictures.nodes_by_checks(grid), *cluster_pictures.links(checks, hosts), *_outliers(checks)]
         parts += [*sweep_pictures(together, None), *_not_measured(checks, hosts), *_each_node(checks, grid)]

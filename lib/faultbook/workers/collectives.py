@@ -5,19 +5,20 @@ from __future__ import annotations
 import functools
 import os
 import tempfile
-from typing import Any, Callable
+from typing import Callable, cast
 
 import torch
 import torch.distributed as dist
 
 from . import cgroups, emit
 from .forks import Say
-from .groups import join, largest, pattern, run_forked, steady_seconds, usable_gpus
+from .groups import join, largest, pattern, run_forked, time_batches, usable_gpus
+from .sweep_readings import Sweep, SweepPoint
 
 OPS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
 DEFAULT_MAX_BYTES = {"gloo": 16 << 20, "nccl": 1 << 30}
 _FLOAT_BYTES = 4
-_POINT_S = 0.08  # each size is repeated for at least this long
+_BATCH_S = 0.015  # each batch of calls lasts at least this long
 _LONGEST_CALL_S = 2.0  # no size is tried that would take longer, at the rate seen so far
 _BUFFERS = 4  # ours, the expected values and the backend's own copies, in messages
 _MARKS = 16  # each rank adds its number, modulo this, to the pattern
@@ -47,12 +48,21 @@ def _prepared(op: str, count: int, device: torch.device) -> tuple[Callable[[], o
     return lambda: scatter(part, base), part, expected
 
 
-def _point(op: str, size_bytes: int, device: torch.device) -> dict[str, Any]:
+def _point(op: str, size_bytes: int, device: torch.device) -> SweepPoint:
     call, result, expected = _prepared(op, size_bytes // _FLOAT_BYTES, device)
     call()  # the warm-up: connections and buffers are made on first use
     (wrong,) = largest([float((result != expected).count_nonzero())], device)
     result.zero_()  # or repeated sums overflow
-    return {"op": op, "bytes": size_bytes, "seconds": steady_seconds(call, _POINT_S, device), "wrong": int(wrong)}
+    timing = time_batches(call, _BATCH_S, device)
+    return {
+        "op": op,
+        "bytes": size_bytes,
+        "seconds": timing.median,
+        "seconds_min": timing.least,
+        "seconds_max": timing.most,
+        "batches": timing.batches,
+        "wrong": int(wrong),
+    }
 
 
 def sizes(max_bytes: int, ranks: int) -> list[int]:
@@ -74,24 +84,24 @@ def room_bytes(device: torch.device, local_ranks: int) -> int:
 def sweep(device: torch.device, max_bytes: int | None, local_ranks: int, say: Say) -> None:
     """Every rank takes the same branches, since each decision rests on figures that were reduced over all."""
     backend, size = str(dist.get_backend()), dist.get_world_size()
-    say(backend=backend, world_size=size, points=[], unsupported=[], at="the first collective")
+    say(**Sweep(backend=backend, world_size=size, points=[], unsupported=[], at="the first collective"))
     asked = max_bytes or DEFAULT_MAX_BYTES[backend]
     room = -int(largest([-room_bytes(device, local_ranks)], device)[0])
-    say(asked_bytes=asked, limited_by="memory" if room < asked else "")
-    points: list[dict[str, Any]] = []
+    say(**Sweep(asked_bytes=asked, limited_by="memory" if room < asked else ""))
+    points: list[SweepPoint] = []
     unsupported = []
     for op in OPS:
         if device.type == "cpu" and not _gloo_has(op, device):
             unsupported.append(op)
             continue
         for size_bytes in sizes(min(asked, room), size):
-            say(at=f"{op} of {size_bytes:,} bytes")
+            say(**Sweep(at=f"{op} of {size_bytes:,} bytes"))
             points.append(_point(op, size_bytes, device))
-            say(points=points)
+            say(**Sweep(points=points))
             if size_bytes * 2 <= min(asked, room) and points[-1]["seconds"] * 4 > _LONGEST_CALL_S:
-                say(limited_by="time")
+                say(**Sweep(limited_by="time"))
                 break
-    say(unsupported=unsupported)
+    say(**Sweep(unsupported=unsupported))
 
 
 def _gloo_has(op: str, device: torch.device) -> bool:
@@ -105,7 +115,7 @@ def _gloo_has(op: str, device: torch.device) -> bool:
     return True
 
 
-def read(ranks: int | None, max_bytes: int | None, deadline_s: float) -> dict[str, Any]:
+def read(ranks: int | None, max_bytes: int | None, deadline_s: float) -> Sweep:
     if not dist.is_available():
         raise RuntimeError(f"torch {torch.__version__} was built without torch.distributed")
     gpus, why = usable_gpus()
@@ -119,11 +129,12 @@ def read(ranks: int | None, max_bytes: int | None, deadline_s: float) -> dict[st
     def one_rank(rank: int, say: Say) -> None:
         device = join(dist.FileStore(meeting, size), rank, size, gpus[rank] if on_gpus else None, 2 * deadline_s)
         sweep(device, max_bytes, size, say)
-        say(at="the end of the process group")
+        say(**Sweep(at="the end of the process group"))
         dist.destroy_process_group()
 
     backend = "nccl" if on_gpus else "gloo"
     emit(progress=f"Timing collectives on {backend} with {size} rank{'s' * (size > 1)}")
     said = run_forked([functools.partial(one_rank, rank) for rank in range(size)], deadline_s)
     failed = next((readings for readings in said if "error" in readings), {})
-    return {"backend": backend, "world_size": size, **said[0], **failed, "idle_gpus": len(gpus), "why": why}
+    known: Sweep = {"backend": backend, "world_size": size, "idle_gpus": len(gpus), "why": why}
+    return cast(Sweep, {**known, **said[0], **failed})

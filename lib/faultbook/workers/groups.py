@@ -9,9 +9,10 @@ import ctypes
 import datetime
 import math
 import signal
+import statistics
 import time
 import warnings
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,8 @@ from .devices import idle_gpus
 from .forks import STOP_SIGNALS, Fork, Say
 
 _PR_SET_PDEATHSIG = 1
-_MOST_REPEATS = 1000
+_MOST_REPEATS = 200
+_BATCHES = 5
 _PERIOD = 15  # small whole numbers, so that float32 sums them exactly in any order
 
 
@@ -54,7 +56,7 @@ def run_forked(
                         fork.said["error"] = f"no answer within {deadline_s:g} s"
         for fork in forks:
             if fork.returncode and "done" not in fork.said:
-                fork.said["error"] = f"ended with {_ending(fork.returncode)}"
+                fork.said["error"] = f"process {forks.index(fork)} terminated with {_ending(fork.returncode)}"
             if "error" in fork.said:
                 fork.said["error"] = _brief(fork.said["error"])
     finally:
@@ -69,11 +71,12 @@ def run_forked(
 def _brief(error: str) -> str:
     """Its first line, since CUDA and NCCL add general advice, and NCCL's own reason, which follows that advice."""
     message, _, reason = error.partition("Last error:")
-    return " ".join([*message.partition("\n")[0].split(), *reason.split()])[:400]
+    return " ".join([*message.partition("\n")[0].split(), *reason.split()])[:600]
 
 
 def _ending(returncode: int) -> str:
-    return signal.Signals(-returncode).name if returncode < 0 else f"status {returncode}"
+    """In the words of mp.spawn, which triage knows."""
+    return f"signal {signal.Signals(-returncode).name}" if returncode < 0 else f"exit code {returncode}"
 
 
 def usable_gpus() -> tuple[list[int], str]:
@@ -113,12 +116,22 @@ def timed(call: Callable[[], object], repeats: int, device: torch.device) -> flo
     return largest([(time.perf_counter() - start) / repeats], device)[0]
 
 
-def steady_seconds(call: Callable[[], object], least_s: float, device: torch.device) -> float:
-    """`timed`, over at least that long. The batch grows by steps, since a shaped link is quick for a short burst."""
-    repeats = 2
-    while (seconds := timed(call, repeats, device)) * repeats < least_s and repeats < _MOST_REPEATS:
-        repeats = min(math.ceil(1.3 * least_s / seconds), 10 * repeats, _MOST_REPEATS)
-    return seconds
+class Timing(NamedTuple):
+    """The seconds of one call, over several batches of calls."""
+
+    median: float
+    least: float
+    most: float
+    batches: int
+
+
+def time_batches(call: Callable[[], object], batch_s: float, device: torch.device) -> Timing:
+    """Each batch lasts at least `batch_s`. It grows by steps, since a shaped link is quick for a short burst."""
+    repeats = 1
+    while (seconds := timed(call, repeats, device)) * repeats < batch_s and repeats < _MOST_REPEATS:
+        repeats = min(math.ceil(1.3 * batch_s / seconds), 10 * repeats, _MOST_REPEATS)
+    times = [seconds, *(timed(call, repeats, device) for _ in range(_BATCHES - 1))]
+    return Timing(statistics.median(times), min(times), max(times), len(times))
 
 
 def pattern(count: int, device: torch.device) -> torch.Tensor:

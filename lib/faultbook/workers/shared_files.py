@@ -6,6 +6,7 @@ import contextlib
 import os
 import time
 import zlib
+from typing import TypedDict
 
 from .forks import Say
 
@@ -14,15 +15,26 @@ _MESSAGE = b"written on one node, and awaited on the others\n"
 _BLOCKS, _BLOCK_BYTES, _PAUSE_S = 4, 64 << 10, 0.25
 
 
+class FileStep(TypedDict, total=False):
+    """What one node found in one step."""
+
+    call: str  # the last that it began
+    error: str
+    errno: int | None
+    seconds: float | None  # until the file appeared
+    digest: int
+    whole: bool  # whether the file held one writer's data
+
+
 def _write(say: Say, path: str, blocks: list[bytes], pause_s: float) -> None:
-    say(call="open")
+    say(**FileStep(call="open"))
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    say(call="write")
+    say(**FileStep(call="write"))
     for block in blocks:
         while block:
             block = block[os.write(descriptor, block) :]
         time.sleep(pause_s)
-    say(call="close")
+    say(**FileStep(call="close"))
     os.close(descriptor)
 
 
@@ -33,7 +45,7 @@ def _content(path: str) -> bytes:
 
 def look(say: Say, stem: str, node: int) -> None:
     """Ask for the file before it exists, as a waiting rank does: a mount may remember that it was missing."""
-    say(call="stat")
+    say(**FileStep(call="stat"))
     os.path.exists(stem + "seen")
 
 
@@ -42,12 +54,12 @@ def publish(say: Say, stem: str, node: int) -> None:
 
 
 def watch(say: Say, stem: str, node: int) -> None:
-    say(call="read", seconds=None)
+    say(**FileStep(call="read", seconds=None))
     start = time.monotonic()
     while time.monotonic() < start + PATIENCE_S:
         with contextlib.suppress(FileNotFoundError):
             if _content(stem + "seen") == _MESSAGE:
-                say(seconds=time.monotonic() - start)
+                say(**FileStep(seconds=time.monotonic() - start))
                 return
         time.sleep(0.05)
 
@@ -58,9 +70,14 @@ def clash(say: Say, stem: str, node: int) -> None:
 
 
 def read_back(say: Say, stem: str, node: int) -> None:
-    say(call="read")
+    say(**FileStep(call="read"))
     content = _content(stem + "shared")
-    say(digest=zlib.crc32(content), whole=len(content) > 0 and content == content[:4] * (_BLOCKS * _BLOCK_BYTES // 4))
+    say(
+        **FileStep(
+            digest=zlib.crc32(content),
+            whole=len(content) > 0 and content == content[:4] * (_BLOCKS * _BLOCK_BYTES // 4),
+        )
+    )
 
 
 def remove(say: Say, stem: str, node: int) -> None:

@@ -22,4 +22,6 @@ CLASS = FailureClass(
     probe=_probe,
     plots=_plots,
     preflight_order=7,
+    preflight_values={"ranks": None},  # every idle GPU, whatever the size of the job
+    preflight_names={"timeout": "collective_timeout"},
 )

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from faultbook.classes.collectives import hang_plots
-from faultbook.classes.collectives.checks import BACKENDS
+from faultbook.classes.collectives.checks import BANDWIDTH, MARGIN, OPS, curves, hang_in, sweep_label
 from faultbook.classes.collectives.settings import GLOO_DUMP, TIMEOUTS, recorders
 from faultbook.records.checks import Check
-from faultbook.records.diagnosis import Diagnosis, Finding
+from faultbook.records.diagnosis import Diagnosis
 from faultbook.records.hangs import Hang
-from faultbook.units import counted, duration_text, rate_text, size_text
+from faultbook.units import duration_text, rate_text, size_text
 from faultbook.views.blocks import Block, Code, Details, Heading, Picture, Table, Text, printable
 from faultbook.views.figures import GREY, RED, SERIES, label_ticks
 
@@ -17,44 +17,20 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Point = dict[str, Any]
-_OPS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
+_EXAMPLE_TIMEOUT_S = 3600
 _LINES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)))
 
 
-def _label(sweep: Check) -> str:
-    backend = BACKENDS.get(sweep.measured["backend"], str(sweep.measured["backend"]))
-    ranks = sweep.measured.get("world_size")
-    return f"{backend}, {counted(ranks, 'rank')}" if ranks else backend
-
-
-def _curves(sweep: Check) -> dict[str, list[Point]]:
-    curves: dict[str, list[Point]] = {}
-    for point in sweep.measured.get("points", ()):
-        if point["bytes"] > 0 and point["seconds"]:  # a log axis has no zero
-            curves.setdefault(point["op"], []).append(point)
-    return {op: sorted(points, key=lambda point: point["bytes"]) for op, points in curves.items()}
-
-
-def _curve(sweep: Check, op: str | None) -> list[Point]:
+def _curve(sweep: Check, op: str | None) -> list[dict[str, Any]]:
     """That of `op`, or else the nearest thing to it."""
-    curves = _curves(sweep)
-    return curves.get(op or "") or curves.get("all_reduce") or next(iter(curves.values()))
-
-
-def _seconds_at(curve: list[Point], size: float) -> float:
-    """Read off the curve: at the rate of the last size measured below it, which errs towards slow."""
-    below = [point for point in curve if point["bytes"] <= size]
-    if not below:
-        return float(curve[0]["seconds"])
-    above = [point["seconds"] for point in curve if point["bytes"] >= size]
-    return float(min([below[-1]["seconds"] * size / below[-1]["bytes"], *above[:1]]))
+    found = curves(sweep)
+    return found.get(op or "") or found.get("all_reduce") or next(iter(found.values()))
 
 
 def _plot(axes: "Axes", sweeps: Sequence[Check], key: str, words: Callable[[float], str]) -> None:
-    ops = list(dict.fromkeys([*_OPS, *(op for sweep in sweeps for op in _curves(sweep))]))
+    ops = list(dict.fromkeys([*OPS, *(op for sweep in sweeps for op in curves(sweep))]))
     for at, sweep in enumerate(sweeps):
-        for op, points in _curves(sweep).items():
+        for op, points in curves(sweep).items():
             colour, marker = SERIES[ops.index(op) % len(SERIES)]
             axes.plot(
                 [point["bytes"] for point in points],
@@ -64,8 +40,11 @@ def _plot(axes: "Axes", sweeps: Sequence[Check], key: str, words: Callable[[floa
                 markersize=4.5,
                 markerfacecolor="white" if at else colour,
                 linestyle=_LINES[at % len(_LINES)],
-                label=printable(f"{op}, {_label(sweep)}" if len(sweeps) > 1 else op),
+                label=printable(f"{op}, {sweep_label(sweep)}" if len(sweeps) > 1 else op),
             )
+            if key == "seconds" and "seconds_min" in points[0]:
+                sizes, low, high = ([p[name] for p in points] for name in ("bytes", "seconds_min", "seconds_max"))
+                axes.vlines(sizes, low, high, color=colour, linewidth=1, alpha=0.6)
     axes.set_xscale("log", base=2)
     axes.set_xlabel("Message size (the whole buffer)")
     label_ticks(axes.xaxis, size_text)
@@ -74,65 +53,58 @@ def _plot(axes: "Axes", sweeps: Sequence[Check], key: str, words: Callable[[floa
 
 
 def _legend(axes: "Axes", sweeps: Sequence[Check]) -> None:
-    title = _label(sweeps[0]) if len(sweeps) == 1 else None
+    title = sweep_label(sweeps[0]) if len(sweeps) == 1 else None
     axes.legend(title=title, loc="upper left", bbox_to_anchor=(1.01, 1), fontsize=9, alignment="left")
 
 
-def _mark_hang(axes: "Axes", hang: Hang, curve: list[Point]) -> None:
-    if hang.timeout_s:
-        axes.axhline(
-            hang.timeout_s, color=RED, linewidth=1.5, label=f"the job's timeout, {duration_text(hang.timeout_s)}"
-        )
-    if not hang.bytes_high:
+def _mark_limits(axes: "Axes", hang: Hang | None, margin: Check | None) -> None:
+    """The timeout and the message that the margin was judged for, or else those of the log."""
+    judged = margin.measured if margin else {}
+    timeout_s = judged.get("timeout_s") or (hang and hang.timeout_s)
+    if timeout_s:
+        axes.axhline(timeout_s, color=RED, linewidth=1.5, label=f"the timeout, {duration_text(timeout_s)}")
+    if hang and hang.bytes_high:
+        low, high = hang.bytes_low or hang.bytes_high, hang.bytes_high
+        span = size_text(high) if low == high else f"{size_text(low)} to {size_text(high)}"
+        label = printable(f"the stuck {hang.op or 'collective'},\n{span}")
+        axes.axvspan(low / 1.05, high * 1.05, facecolor="none", edgecolor=RED, hatch="///", alpha=0.45, label=label)
+    if not judged.get("predicted_seconds"):
         return
-    low, high, last = hang.bytes_low or hang.bytes_high, hang.bytes_high, curve[-1]
-    span = size_text(high) if low == high else f"{size_text(low)} to {size_text(high)}"
-    label = f"the stuck {hang.op or 'collective'},\n{span}"
-    axes.axvspan(low / 1.05, high * 1.05, facecolor="none", edgecolor=RED, hatch="///", alpha=0.45, label=label)
-    if high > last["bytes"]:
-        ends = [last["seconds"], _seconds_at(curve, high)]
-        axes.plot([last["bytes"], high], ends, color=GREY, linestyle=":", label="extended, not measured")
+    size, last = judged["message_bytes"], judged["largest_measured_bytes"]
+    if size > last:
+        sizes = [last * (size / last) ** (step / 16) for step in range(17)]
+        seconds = [judged["latency_s"] + each / judged["bytes_per_s"] for each in sizes]
+        axes.plot(sizes, seconds, color=GREY, linestyle=":", label="extended, not measured")
+    label = f"predicted for {size_text(size)}"
+    axes.plot(size, judged["predicted_seconds"], "*", color="black", markersize=11, label=label)
 
 
-def _finding(sweep: Check, hang: Hang | None) -> str:
-    curve = _curve(sweep, hang.op if hang else None)
-    op, last = curve[0]["op"], curve[-1]
-    if sweep.measured.get("world_size") == 1:
-        return f"One rank measures no link: these are the times of local copies on {_label(sweep)}"
-    if not (hang and hang.timeout_s and hang.bytes_high):
-        return f"{op} of {size_text(last['bytes'])} takes {duration_text(last['seconds'])} on {_label(sweep)}"
-    seconds = _seconds_at(curve, hang.bytes_high)
-    takes = f"{op} of {size_text(hang.bytes_high)} would take about {duration_text(seconds)} on {_label(sweep)}"
-    if seconds >= hang.timeout_s:
-        return f"A link like this one would miss the timeout: {takes}"
-    times = float(f"{hang.timeout_s / seconds:.2g}")
-    return f"Only a link {times:,.{int(times < 10)}f} times slower than this one would miss the timeout: {takes}"
-
-
-def _times(sweeps: Sequence[Check], hang: Hang | None) -> Picture:
-    # Output of nccl-tests is more likely to come from the job's own link than a sweep on Gloo is.
-    main = next((sweep for sweep in sweeps if _is_nccl_link(sweep)), sweeps[0])
-
+def _times(sweeps: Sequence[Check], hang: Hang | None, margin: Check | None) -> Picture:
     def draw(figure: "Figure") -> None:
         axes = figure.subplots()
         axes.set_yscale("log")
         _plot(axes, sweeps, "seconds", lambda tick: duration_text(tick) if tick < 100 else f"{tick:,.0f} s")
         axes.set_ylabel("Time of one call, on the slowest rank")
-        if hang:
-            _mark_hang(axes, hang, _curve(main, hang.op))
+        _mark_limits(axes, hang, margin)
         _legend(axes, sweeps)
 
-    caption = "Healthy is flat for small messages, then a straight rise in proportion to size."
-    if hang:
+    last, label = _curve(sweeps[0], hang.op if hang else None)[-1], sweep_label(sweeps[0])
+    if margin and margin.measured.get("predicted_seconds"):
+        title = margin.summary
+    elif sweeps[0].measured.get("world_size") == 1:
+        title = f"One rank measures no link: these are the times of local copies on {label}"
+    else:
+        title = f"{last['op']} of {size_text(last['bytes'])} takes {duration_text(last['seconds'])} on {label}"
+    caption = (
+        "On a healthy link the time is flat for small messages, and then rises in proportion to size. "
+        "A vertical bar spans the quickest and the slowest batch."
+    )
+    if hang or margin:
         caption += (
-            " Bandwidth can explain a timeout only where a curve nears the timeout's line at the stuck size."
+            " Bandwidth can explain a timeout only where a curve nears the timeout's line at the message's size."
             " These curves are of the machine that was measured, not of the job's link when it failed."
         )
-    return Picture(_finding(main, hang), draw, caption, height=4)
-
-
-def _is_nccl_link(sweep: Check) -> bool:
-    return sweep.measured["backend"] != "gloo" and sweep.measured.get("world_size") != 1
+    return Picture(title, draw, caption, height=4)
 
 
 def _rates(sweeps: Sequence[Check]) -> Picture:
@@ -149,11 +121,11 @@ def _rates(sweeps: Sequence[Check]) -> Picture:
 
     tops = [(sweep, _curve(sweep, None)[-1]) for sweep in sweeps[:2]]
     title = "; ".join(
-        f"{top['op']} of {size_text(top['bytes'])} moves {rate_text(top['busbw_bytes_per_s'])} on {_label(sweep)}"
+        f"{top['op']} of {size_text(top['bytes'])} moves {rate_text(top['busbw_bytes_per_s'])} on {sweep_label(sweep)}"
         for sweep, top in tops
     )
     caption = (
-        "Healthy rises with size and levels off near the rate of the slowest link. "
+        "On a healthy machine the rate rises with size, and levels off near that of the slowest link. "
         "Gloo on one machine measures the processor and its memory, and no link."
     )
     return Picture(title, draw, caption)
@@ -162,46 +134,35 @@ def _rates(sweeps: Sequence[Check]) -> Picture:
 def _figures(sweep: Check) -> Details:
     rows = [
         (op, size_text(p["bytes"]), duration_text(p["seconds"]), *map(rate_text, rates))
-        for op, points in _curves(sweep).items()
+        for op, points in curves(sweep).items()
         for p in points
         for rates in [(p["bytes"] / p["seconds"], p["busbw_bytes_per_s"])]
     ]
-    return Details(f"Every figure: {_label(sweep)}", [Table(["Collective", "Size", "Time", "algbw", "busbw"], rows)])
-
-
-def sweep_pictures(checks: list[Check], hang: Hang | None, others: Sequence[Check] = ()) -> list[Block]:
-    """`others` are `collective.bandwidth` checks read from nccl-tests, drawn beside the sweep in `checks`."""
-    sweeps = [check for check in (*checks, *others) if check.id == "collective.bandwidth" and _curves(check)]
-    if not sweeps:
-        return []
-    linked = [sweep for sweep in sweeps if sweep.measured.get("world_size") != 1]
-    return [_times(sweeps, hang), *([_rates(linked)] if linked else []), *map(_figures, sweeps)]
-
-
-_EXAMPLE_TIMEOUT_S = 3600
-
-
-def _hung(diagnosis: Diagnosis | None) -> Finding | None:
-    return next((finding for finding in diagnosis.findings if finding.hang), None) if diagnosis else None
+    return Details(
+        f"Every figure: {sweep_label(sweep)}", [Table(["Collective", "Size", "Time", "algbw", "busbw"], rows)]
+    )
 
 
 def from_log(diagnosis: Diagnosis) -> list[Block]:
-    finding = _hung(diagnosis)
-    if not (finding and finding.hang):
+    for finding in diagnosis.findings:
+        if finding.hang:
+            return [*hang_plots.call_grid(finding, finding.hang), *hang_plots.waits(finding, finding.hang)]
+    return []
+
+
+def from_probe(checks: list[Check], diagnosis: Diagnosis | None, others: Sequence[Check] = ()) -> list[Block]:
+    """`others` are checks to draw beside ours, such as the tables of nccl-tests."""
+    sweeps = [check for check in (*checks, *others) if check.id == BANDWIDTH and curves(check)]
+    if not sweeps:
         return []
-    return [*hang_plots.call_grid(finding, finding.hang), *hang_plots.waits(finding, finding.hang)]
-
-
-def from_probe(checks: list[Check], diagnosis: Diagnosis | None, others: list[Check] | None = None) -> list[Block]:
-    """`others` are sweeps to plot beside ours, such as those of nccl-tests."""
-    finding = _hung(diagnosis)
-    return sweep_pictures(checks, finding.hang if finding else None, others or ())
+    margin = next((check for check in (*others, *checks) if check.id == MARGIN), None)
+    linked = [sweep for sweep in sweeps if sweep.measured.get("world_size") != 1]
+    return [_times(sweeps, hang_in(diagnosis), margin), *([_rates(linked)] if linked else []), *map(_figures, sweeps)]
 
 
 def settings(diagnosis: Diagnosis | None, torch_version: str | None) -> list[Block]:
     """The version that the log states wins over `torch_version`, which is usually this machine's."""
-    facts, finding = diagnosis.facts if diagnosis else {}, _hung(diagnosis)
-    hang = finding.hang if finding else None
+    facts, hang = diagnosis.facts if diagnosis else {}, hang_in(diagnosis)
     seconds = hang.suggested_timeout_s if hang and hang.suggested_timeout_s else _EXAMPLE_TIMEOUT_S
     blocks: list[Block] = [Heading("Where the timeout is set")]
     if hang and hang.timeout_s:

@@ -101,6 +101,11 @@ def recorder_fix(torch_version: object, on_gloo: bool) -> Fix:
     return Fix(f"Record the next run, so that it names the rank, and give `triage` what it writes. For {name}:", code)
 
 
+def timeout_for(needed_s: float) -> int:
+    """Twice what was needed, in whole minutes."""
+    return 60 * math.ceil(2 * needed_s / 60)
+
+
 def timeout_fix(framework: object, seconds: int) -> Fix:
     setting = TIMEOUTS.get(str(framework), TIMEOUTS["torch"])
     return Fix(f"Raise the timeout to {seconds:,} s, in {setting.name}. {setting.trap}", setting.code(seconds))

@@ -22,5 +22,6 @@ CLASS = FailureClass(
     probe=_probe,
     plots=_plots,
     preflight_order=1,
+    preflight_names={"path": "shm_path"},
     limits=[Limit("shm.capacity", "total_bytes", "Shared memory")],
 )

@@ -1,6 +1,5 @@
 """Turn a judgement into a finding: the three answers, the data of the pictures, the evidence and the advice."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -108,10 +107,6 @@ def _bandwidth(hang: Hang) -> str:
     return f" {opening}: {size} would take {duration_text(hang.timeout_s)} only on a link slower than {rate}."
 
 
-def _with_margin(seconds: float) -> int:
-    return 60 * math.ceil(2 * seconds / 60)
-
-
 def more_time(judgement: Judgement, activity: LastWork, hang: Hang) -> tuple[Helps, str, int | None]:
     """Whether a longer timeout helps, why, and the timeout to set if it does."""
     verdict, bandwidth = judgement.verdict, _bandwidth(hang)
@@ -119,7 +114,7 @@ def more_time(judgement: Judgement, activity: LastWork, hang: Hang) -> tuple[Hel
         return "unknown", "Probably, if that rank was only late: the log has no clock to show by how much.", None
     if verdict == "late":
         lateness = max(judgement.standoff.late.values())
-        return "yes", f"Yes: the call was only made late, by {duration_text(lateness)}.", _with_margin(lateness)
+        return "yes", f"Yes: the call was only made late, by {duration_text(lateness)}.", settings.timeout_for(lateness)
     if len(judgement.standoff.sides()) > 1:
         return "no", "No, and nor would more bandwidth: calls that differ can never pair up.", None
     if verdict == "deadlock":
@@ -127,9 +122,9 @@ def more_time(judgement: Judgement, activity: LastWork, hang: Hang) -> tuple[Hel
     if verdict == "absent" and activity.moving and activity.task and hang.timeout_s:
         if not activity.needs_s:
             text = "Yes: the work was still advancing, although its bar does not say how long it needs."
-            return "yes", text + bandwidth, _with_margin(2 * hang.timeout_s)
+            return "yes", text + bandwidth, settings.timeout_for(2 * hang.timeout_s)
         text = f"Yes: by its own estimate the work needs {duration_text(activity.needs_s)}."
-        return "yes", text + bandwidth, _with_margin(max(activity.needs_s, hang.timeout_s))
+        return "yes", text + bandwidth, settings.timeout_for(max(activity.needs_s, hang.timeout_s))
     if verdict in ("all_entered", "stuck") and (hang.explaining_bytes_per_s or _SLOWEST_LINK) < _SLOWEST_LINK:
         return "no", f"No: the call has stalled, and is not merely slow.{bandwidth}", None
     if verdict == "alone":
@@ -308,9 +303,7 @@ def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: Ha
     )
     if hang.suggested_timeout_s:
         found.fixes.insert(0, settings.timeout_fix(inputs.facts.get("framework"), hang.suggested_timeout_s))
-        found.futile = [
-            fix for fix in found.futile if fix.id != "no-longer-timeout" and "longer timeout" not in fix.text
-        ]
+        found.futile = [fix for fix in found.futile if fix.id != "no-longer-timeout"]
     elif not inputs.dumps and (judgement.by_silence or judgement.verdict in ("unclear", "stuck")):
         at = len(found.fixes) if judgement.by_silence else 1
         found.fixes.insert(at, settings.recorder_fix(inputs.facts.get("torch_version"), inputs.context.on_gloo))

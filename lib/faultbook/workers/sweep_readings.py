@@ -1,0 +1,31 @@
+"""What `collectives.py` reports. It is a file apart because the parent reads these types without importing torch."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+
+class SweepPoint(TypedDict, total=False):
+    op: str
+    bytes: int
+    seconds: float  # of one call on the slowest rank: the median of several batches
+    seconds_min: float  # in the quickest batch
+    seconds_max: float
+    batches: int
+    wrong: int
+
+
+class Sweep(TypedDict, total=False):
+    """A sweep that failed has only the keys that it had reached."""
+
+    backend: str
+    world_size: int
+    nodes: int  # in preflight
+    points: list[SweepPoint]
+    asked_bytes: int
+    limited_by: str  # "memory" or "time", if sizes were left out
+    unsupported: list[str]  # the collectives that this Gloo lacks
+    at: str  # the step that it had begun
+    error: str
+    idle_gpus: int
+    why: str  # some GPUs were not used
