@@ -24,4 +24,3 @@ dependencies:
   - pytorch>=2.0
   - typer>=0.12
   - xopen>=2
-  - zstandard>=0.22

@@ -1,4 +1,4 @@
-"""Where the bundled files are, and the one way to write a result."""
+"""Where the bundled files are, how a file's text is encoded, and the one way to write a result."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,19 @@ from pathlib import Path
 from faultbook.errors import FaultbookError
 
 PathLike = str | os.PathLike[str]
+
+WIDE_ENCODINGS = ("utf_16", "utf_16_le", "utf_16_be", "utf_32")  # as PowerShell and Windows editors save text
+# Logs hold stray bytes, and a sample may end inside a character. Neither says anything about the encoding.
+_WITHOUT_STRAY_BYTES = bytes.maketrans(bytes(range(0x80, 0xFE)), b"x" * 0x7E)
+
+
+def wide_encoding(head: bytes) -> str | None:
+    """The encoding of a file that begins with `head`, if it is UTF-16 or UTF-32. Other text needs no conversion."""
+    from charset_normalizer import from_bytes
+
+    sample = head[:1024].translate(_WITHOUT_STRAY_BYTES)
+    match = from_bytes(sample, cp_isolation=["ascii", *WIDE_ENCODINGS], preemptive_behaviour=False).best()
+    return match.encoding if match and match.encoding in WIDE_ENCODINGS else None
 
 
 def bundled(name: str) -> Path:

@@ -12,11 +12,12 @@ import textwrap
 
 import faultbook
 import pytest
-import zstandard
 from faultbook import FaultbookError
 from faultbook.inputs import decoding, intake
+from faultbook.inputs.exported import LineNumbers
 from logs import FULL_DISK, JOB, JOB_VERDICT, LOST_PEER, OOM, best, raised, steps, traceback, verdict
 from support import assert_refused, cli
+from xopen import zstd
 
 
 def each_line(change):
@@ -30,8 +31,8 @@ def docker(line):
 FORMS = {
     "gzip": lambda log: gzip.compress(log.encode()),
     "gzip in two members": lambda log: gzip.compress(log[:99].encode()) + gzip.compress(log[99:].encode()),
-    "zstd": lambda log: zstandard.compress(log.encode()),
-    "zstd in two frames": lambda log: zstandard.compress(log[:99].encode()) + zstandard.compress(log[99:].encode()),
+    "zstd": lambda log: zstd.compress(log.encode()),
+    "zstd in two frames": lambda log: zstd.compress(log[:99].encode()) + zstd.compress(log[99:].encode()),
     "bzip2": lambda log: bz2.compress(log.encode()),
     "xz": lambda log: lzma.compress(log.encode()),
     "CRLF": lambda log: log.replace("\n", "\r\n"),
@@ -93,7 +94,7 @@ def test_a_healthy_log_of_regular_lines_is_not_taken_for_a_wrapped_one(seed):
     chosen = pick.sample(forms, pick.randint(2, 4))
     rows = (chosen[at % len(chosen)] if seed % 2 else pick.choice(chosen) for at in range(pick.choice([100, 700])))
     log = "".join(row.format(pick.randrange(10**6)) for row in rows).encode()
-    assert b"".join(decoding.text_chunks(decoding.Stream(io.BytesIO(log)))) == log
+    assert b"".join(decoding.text_chunks(*decoding.Stream(io.BytesIO(log)).in_utf8(), LineNumbers())) == log
 
 
 def test_a_fact_that_fills_the_log_hides_neither_another_fact_nor_the_fault():
@@ -183,7 +184,7 @@ def test_uploads_keep_their_names():
         (bytes(9000), "binary"),
         (random.Random(1).randbytes(9000), "binary"),
         (gzip.compress(steps(900).encode())[:-200], "cut short"),
-        (zstandard.compress(steps(900).encode())[:-20], "cut short"),
+        (zstd.compress(steps(900).encode())[:-20], "cut short"),
     ],
     ids=range(6),
 )
@@ -198,6 +199,12 @@ def test_bad_call_is_refused(arguments):
         faultbook.triage(*arguments)
 
 
+@pytest.mark.parametrize("library", [gzip, bz2, lzma])
+def test_a_file_whose_compressor_was_killed_keeps_its_last_line(library):
+    diagnosis = faultbook.triage(text=library.compress(traceback("KeyError: 'labels'").encode())[:-4])
+    assert diagnosis.findings[0].summary == "KeyError: 'labels'" and "cut short" in diagnosis.unread[0].reason
+
+
 def test_what_precedes_damage_still_counts():
     diagnosis = faultbook.triage(text=gzip.compress((JOB + steps(9000)).encode())[:-200])
     assert diagnosis.findings[0].cause == "memory.gpu_oom"
@@ -210,7 +217,7 @@ def test_limits(monkeypatch):
     with pytest.raises(FaultbookError, match="longer than 1 MiB"):
         faultbook.triage(text=b"x" * (2 << 20))
     with pytest.raises(FaultbookError, match="expands over 1,000 times"):
-        faultbook.triage(text=zstandard.compress(b"step\n" * (4 << 20)))
+        faultbook.triage(text=zstd.compress(b"step\n" * (4 << 20)))
 
 
 def test_saved_diagnosis_is_loaded_and_never_scanned(tmp_path):

@@ -63,6 +63,7 @@ def triage(
     advice.complete(diagnosis, clues, catalogue)
     if diagnosis.findings:
         diagnosis.outcome = "failed"
+    intake.finish(diagnosis)
     return diagnosis
 
 

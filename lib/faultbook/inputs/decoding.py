@@ -1,26 +1,32 @@
-"""Turn a file's bytes into chunks of plain UTF-8, with every line still at its own number."""
+"""Turn a file's bytes into chunks of plain UTF-8 lines, oldest first. Every reader of text comes through here."""
 
 import codecs
+import io
 import os
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain
-from typing import BinaryIO
+from typing import IO, Any
+
+from xopen import xopen
 
 from faultbook.errors import FaultbookError
-from faultbook.files import PathLike
-from faultbook.inputs import layouts
+from faultbook.files import PathLike, wide_encoding
+from faultbook.inputs import exported, layouts
+from faultbook.inputs.layouts import Unreadable
 from faultbook.units import GIB, KIB, MIB, size_text
 
 CHUNK_BYTES = 512 * KIB  # small enough to stay in the processor's cache from one pass to the next
 HEAD_BYTES = 64 * KIB
 MAX_LINE_BYTES = 64 * MIB
+MAX_HELD_BYTES = 512 * MIB  # of a file that has to be in memory as a whole
 MAX_EXPANDED_BYTES = 32 * GIB
 # Real logs shrink 10 to 100 times. Far beyond that it is a bomb, which need not be read to the end.
 MAX_RATIO, RATIO_FROM_BYTES = 1000, GIB
 
-_ARCHIVE = "an archive or a checkpoint: unpack an archive first"
+_ARCHIVE = "an archive or a checkpoint"
 _MAGIC = {
     b"PK\x03\x04": _ARCHIVE,
     b"\x7fELF": "a program or a core dump",
@@ -30,124 +36,161 @@ _MAGIC = {
     b"%PDF-": "a PDF",
     **{bytes([0x80, protocol]): "a pickle" for protocol in range(2, 6)},
 }
-_COMPRESSED = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\x00", *(b"BZh%d1AY" % n for n in range(1, 10)))
 _NO_BREAK_SPACE = "\xa0".encode()
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-B]|)")
-_NOT_TEXT = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f\ufffd]")
+_CONTROLS = bytes([*range(0x01, 0x07), *range(0x0E, 0x1B), *range(0x1C, 0x20)])
 _TEXT_LINE = re.compile(rb"[ -~]{20}\r?\n")
 
 
-class Unreadable(Exception):
-    """Why a file, or the rest of it, cannot be read."""
+class TooLarge(Unreadable):
+    """The file expands beyond the limits. If it is in an archive, so does the archive."""
+
+
+class Expansion:
+    """How much has come out of one file: of the file itself, of its members, and of theirs."""
+
+    def __init__(self) -> None:
+        self.stored = 0
+        self._by_depth = Counter[int]()
+
+    def add(self, size: int, depth: int) -> None:
+        self._by_depth[depth] += size
+        if self._by_depth[depth] > MAX_EXPANDED_BYTES:
+            raise TooLarge(f"it expands to over {size_text(MAX_EXPANDED_BYTES)}: pipe it to stdin instead")
+        if self._by_depth[depth] > max(RATIO_FROM_BYTES, MAX_RATIO * self.stored):
+            raise TooLarge(f"it expands over {MAX_RATIO:,} times: if it is a log, pipe it to stdin instead")
+
+
+class _Counted(io.RawIOBase):
+    """A file that counts what is read of it. It has no name, so xopen goes by its content and not by a suffix."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._first, self.taken = file, file.read(8), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def peek(self, size: int) -> bytes:
+        return self._first
+
+    def read(self, size: int) -> bytes:  # type: ignore[override]
+        data, self._first = self._first[:size], self._first[size:]
+        data += self._file.read(size - len(data))
+        self.taken += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def with_head(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """The first `HEAD_BYTES`, however the chunks fall, and all the chunks. What precedes damage is still given."""
+    begun, size = [], 0
+    try:
+        while size < HEAD_BYTES and (chunk := next(chunks, None)) is not None:
+            begun.append(chunk)
+            size += len(chunk)
+    except Unreadable as damage:
+        if not size:
+            raise
+        chunks = _raising(damage)
+    joined = b"".join(begun)
+    return joined[:HEAD_BYTES], chain([joined] if size else [], chunks)
+
+
+def _raising(damage: Unreadable) -> Iterator[bytes]:
+    yield from ()
+    raise damage
+
+
+def _expanded(file: io.BufferedIOBase) -> Iterator[bytes]:
+    """Through a buffer of our own, which keeps the last lines of a file that was cut short. `read` drops them."""
+    file = getattr(file, "_buffer", file)  # before Python 3.14, gzip's own `readinto1` goes through `read1`
+    while True:
+        buffer = bytearray(CHUNK_BYTES // 4)
+        try:
+            size = file.readinto1(buffer)
+        except EOFError:
+            yield from filter(None, [bytes(buffer.rstrip(b"\0"))])
+            raise
+        if not size:
+            return
+        yield bytes(memoryview(buffer)[:size])
 
 
 class Stream:
-    """A file's content, decompressed. `head` is its beginning, however the chunks fall."""
+    """A file's content, decompressed. A member of an archive shares the archive's `expansion`, one `depth` down."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._first = file.read(8)
-        self._taken = 0
-        self.size = 0
-        self.compressed = self._first.startswith(_COMPRESSED)
-        self._rest = self._expanded() if self.compressed else iter(lambda: self.read(CHUNK_BYTES), b"")
-        self._begun = b""
-        self._damage: Unreadable | None = None
+    def __init__(self, file: IO[bytes], expansion: Expansion | None = None, depth: int = 0) -> None:
+        self.expansion, self._depth = expansion or Expansion(), depth
+        self._stored = _Counted(file)
+        self._file: Any = xopen(self._stored, "rb", threads=0)  # type: ignore[call-overload]
+        self.compressed = self._file is not self._stored
+        self.size = 0  # so far
+        self.head, self._chunks = with_head(self._read())
+        self._unread = io.BytesIO()
+
+    def _read(self) -> Iterator[bytes]:
         try:
-            while len(self._begun) < HEAD_BYTES and (chunk := next(self._rest, b"")):
-                self._begun += chunk
-        except Unreadable as damage:
-            if not self._begun:
-                raise
-            self._damage = damage
-        self.head = self._begun[:HEAD_BYTES]
-
-    def read(self, size: int) -> bytes:
-        """The file's own bytes, for a decompressor."""
-        data, self._first = self._first[:size], self._first[size:]
-        data = data or self._file.read(size)
-        self._taken += len(data)
-        return data
-
-    def __iter__(self) -> Iterator[bytes]:
-        begun = (self._begun[at : at + CHUNK_BYTES] for at in range(0, len(self._begun), CHUNK_BYTES))
-        for chunk in chain(begun, self._rest):
-            self.size += len(chunk)
-            yield chunk
-        if self._damage:
-            raise self._damage
-
-    def _expanded(self) -> Iterator[bytes]:
-        import lzma
-
-        import zstandard
-
-        size = 0
-        try:
-            for chunk in _decompressed(self._first, self):
-                size += len(chunk)
-                if size > MAX_EXPANDED_BYTES:
-                    raise Unreadable(f"it expands to over {size_text(MAX_EXPANDED_BYTES)}: pipe it to stdin instead")
-                if size > max(RATIO_FROM_BYTES, MAX_RATIO * self._taken):
-                    raise Unreadable(f"it expands over {MAX_RATIO:,} times: if it is a log, pipe it to stdin instead")
+            for chunk in _expanded(self._file) if self.compressed else iter(partial(self._file.read, CHUNK_BYTES), b""):
+                self.size += len(chunk)
+                if not self._depth:
+                    self.expansion.stored = max(self.expansion.stored, self._stored.taken)
+                if self.compressed or self._depth:
+                    self.expansion.add(len(chunk), self._depth)
                 yield chunk
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        except Unreadable:
+            raise
+        except Exception as error:  # each decompressor has an error type of its own
+            if not (self.compressed or self._depth):
+                raise
             raise Unreadable(f"its compressed data is damaged or cut short ({error})") from error
 
+    def __iter__(self) -> Iterator[bytes]:
+        return self._chunks
 
-def _decompressed(magic: bytes, stream: Stream) -> Iterator[bytes]:
-    import bz2
-    import gzip
-    import lzma
+    def read(self, size: int) -> bytes:
+        """At most `size` bytes, for tarfile."""
+        if data := self._unread.read(size):
+            return data
+        self._unread = io.BytesIO(next(self._chunks, b""))
+        return self._unread.read(size)
 
-    if magic.startswith(b"\x28"):
-        return _zstd(stream)
-    openers: dict[int, Callable[..., gzip.GzipFile | bz2.BZ2File | lzma.LZMAFile]] = {
-        0x1F: gzip.open,
-        0xFD: lzma.open,
-        0x42: bz2.open,
-    }
-    file = openers[magic[0]](stream)
-    return iter(lambda: file.read1(CHUNK_BYTES), b"")
+    @property
+    def is_tar(self) -> bool:
+        return self.head[257:262] == b"ustar"
 
+    @property
+    def is_zip(self) -> bool:
+        return self.head.startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
-def _zstd(stream: Stream) -> Iterator[bytes]:
-    """Frame by frame, since zstandard's stream reader takes a file that was cut short for a whole one."""
-    import zstandard
-
-    frame = None
-    # A decompressor returns all that its input holds, and 512 bytes can hold 16 MiB.
-    for piece in iter(lambda: stream.read(512), b""):
-        while piece:
-            frame = frame or zstandard.ZstdDecompressor().decompressobj()
-            if data := frame.decompress(piece):
-                yield data
-            piece, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame:
-        raise EOFError("it ends inside a frame")
+    def in_utf8(self) -> tuple[bytes, Iterator[bytes]]:
+        """The head and the chunks, converted if they are UTF-16 or UTF-32."""
+        if encoding := wide_encoding(self.head):
+            return with_head(text.encode() for text in codecs.iterdecode(self, encoding, "replace"))
+        return self.head, self._chunks
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, as PowerShell and Windows editors save text."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[0:2048:2], head[1:2048:2]
-    for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        if high.count(0) > len(high) * 0.6 and low.count(0) < len(low) * 0.02:
-            return name
-    return None
+def whole(chunks: Iterable[bytes]) -> bytes:
+    held = io.BytesIO()
+    for chunk in chunks:
+        held.write(chunk)
+        if held.tell() > MAX_HELD_BYTES:
+            raise Unreadable(f"it is larger than {size_text(MAX_HELD_BYTES)}")
+    return held.getvalue()
 
 
 def _refuse_binary(head: bytes) -> None:
+    if head[257:262] == b"ustar":
+        raise Unreadable(f"it is binary ({_ARCHIVE})")
     for magic, kind in _MAGIC.items():
         if head.startswith(magic):
             raise Unreadable(f"it is binary ({kind})")
-    if head[257:262] == b"ustar":
-        raise Unreadable(f"it is binary ({_ARCHIVE})")
     text = head.replace(b"\0", b"").decode(errors="replace")
-    if len(_NOT_TEXT.findall(text)) > len(text) * 0.25 and len(_TEXT_LINE.findall(head)) < 3:
+    not_text = text.count("\ufffd") + len(head) - len(head.translate(None, _CONTROLS))
+    if not_text > len(text) * 0.25 and len(_TEXT_LINE.findall(head)) < 3:
         raise Unreadable("it is binary")
 
 
@@ -182,26 +225,31 @@ def _without_escapes(chunk: bytes) -> bytes:
     return b"".join(_ESCAPE.split(chunk)) if b"\x1b" in chunk else chunk
 
 
-def text_chunks(stream: Stream) -> Iterator[bytes]:
-    head, chunks = stream.head, iter(stream)
-    if encoding := wide_encoding(head):
-        head = head.decode(encoding, "replace").encode()
-        chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
+def text_chunks(head: bytes, chunks: Iterator[bytes], numbers: exported.LineNumbers) -> Iterator[bytes]:
+    """From what `Stream.in_utf8` gives. Where lines have to move, `numbers` learns where each one came from."""
     _refuse_binary(head)
     head = _without_escapes(head.removeprefix(codecs.BOM_UTF8).replace(b"\0", b""))
     if b"\r" in head and b"\n" not in head and b"%|" not in head:  # lines that end in a bare CR, and no progress bar
+        head = head.replace(b"\r", b"\n")
         chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
-    if _NO_BREAK_SPACE in head:  # copied from a web page
+    if not head.isascii() and _NO_BREAK_SPACE in head:  # copied from a web page
         head = head.replace(_NO_BREAK_SPACE, b" ")
         chunks = (chunk.replace(_NO_BREAK_SPACE, b" ") for chunk in chunks)
-    return layouts.unwrapped(head, _uncoloured(layouts.without_envelopes(head, _checked(chunks))))
+    if not layouts.is_docker(head) and (read_entries := exported.reader_for(head)):
+        head, chunks = with_head(_checked(exported.as_log(read_entries, _checked(chunks), numbers)))
+        return _uncoloured(layouts.without_envelopes(head, chunks))
+    chunks = _checked(chunks)
+    if order := exported.newest_first(head):
+        chunks = exported.turned_round(chunks, order, numbers)
+        return _uncoloured(layouts.without_envelopes(head, chunks))
+    return layouts.unwrapped(head, _uncoloured(layouts.without_envelopes(head, chunks)))
 
 
 def text_lines(path: PathLike) -> Iterator[str]:
     """A file's lines without their ends, read as triage reads them. `FaultbookError` says why it cannot be read."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            for chunk in layouts.whole_lines(text_chunks(Stream(file))):
+            for chunk in layouts.whole_lines(text_chunks(*Stream(file).in_utf8(), exported.LineNumbers())):
                 text = chunk.decode(errors="replace").replace("\ufeff", "").removesuffix("\n")
                 yield from (line.rstrip("\r") for line in text.split("\n"))
     except (OSError, Unreadable) as error:

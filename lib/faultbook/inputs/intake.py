@@ -1,9 +1,9 @@
-"""Open every input and send it to its reader: logs, Flight Recorder dumps, watch records and saved results."""
+"""Open every input and send it to its reader: logs, archives, Flight Recorder dumps, watch records, saved results."""
 
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
 
@@ -11,16 +11,18 @@ from faultbook.causes.catalogue import Catalogue
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
 from faultbook.inputs import recorder, watch_record
-from faultbook.inputs.decoding import Stream, Unreadable, text_chunks
+from faultbook.inputs.decoding import Stream, TooLarge, Unreadable, text_chunks, whole
+from faultbook.inputs.exported import LineNumbers
 from faultbook.inputs.reader import Reader
-from faultbook.inputs.sources import Input, Text, gather
+from faultbook.inputs.sources import Input, Text, gather, members
 from faultbook.records.diagnosis import Diagnosis, Source, Unread
+from faultbook.records.dumps import Dump
 from faultbook.records.live import Watched
 from faultbook.records.stored import begins_as_result, from_json, is_result
-from faultbook.units import MIB, size_text
+from faultbook.units import size_text
 
-_MOST_HELD_BYTES = 512 * MIB  # of a dump or a saved result that cannot be read in place
 _MOST_UNREAD = 200
+_MOST_NESTED_ARCHIVES = 3
 _PROGRESS_EVERY_S = 1.0
 
 
@@ -28,86 +30,158 @@ class Intake(Struct):
     reader: Reader
     sources: list[Source] = []
     unread: list[Unread] = []
-    dumps: list[Any] = []
+    dumps: list[Dump] = []
     records: list[Watched] = []
     saved: Diagnosis | None = None  # given in place of logs
+    missing: list[Unread] = []  # named by the user, and impossible to open
+    moved_lines: dict[str, LineNumbers] = {}  # by source
+
+    def finish(self, diagnosis: Diagnosis) -> None:
+        """Refuse an all-clear that lacks a file, and give quoted lines the numbers that they have in their files."""
+        if self.missing and not diagnosis.findings:
+            raise FaultbookError(f"{_cannot_read(self.missing)}. The other files show no failure")
+        if self.moved_lines:
+            _renumber(diagnosis, self.moved_lines, set())
 
 
-class _Meter:
-    """Reports progress once reading has taken long enough to wonder about."""
+def _renumber(value: object, moved: dict[str, LineNumbers], done: set[int]) -> None:
+    """Every record with a `source` and a `line`, and every `source:line` in a sentence of the diagnosis."""
+    if not isinstance(value, list | Struct) or id(value) in done:
+        return
+    done.add(id(value))
+    if isinstance(value, list):
+        for at, item in enumerate(value):
+            if isinstance(item, str):
+                value[at] = _renumbered_text(item, moved)
+            _renumber(item, moved, done)
+        return
+    source, line = getattr(value, "source", None), getattr(value, "line", None)
+    if isinstance(source, str) and isinstance(line, int):
+        if source in moved:
+            value.line = moved[source].original(line)  # type: ignore[attr-defined]
+        return
+    for name in value.__struct_fields__:
+        item = getattr(value, name)
+        if isinstance(item, str) and (changed := _renumbered_text(item, moved)) != item:
+            setattr(value, name, changed)
+        _renumber(item, moved, done)
 
-    def __init__(self, progress: Callable[[str], None] | None, files: int) -> None:
-        self._progress, self._files, self._due = progress, files, time.monotonic() + _PROGRESS_EVERY_S
 
-    def ticker(self, number: int, item: Input, stream: Stream) -> Callable[[], None]:
+def _renumbered_text(text: str, moved: dict[str, LineNumbers]) -> str:
+    def renumbered(found: re.Match[str]) -> str:
+        source = next((source for source in moved if text.endswith(source, 0, found.start())), None)
+        return f":{moved[source].original(int(found[1]))}" if source else found[0]
+
+    return re.sub(r":([0-9]{1,10})\b", renumbered, text)
+
+
+def _cannot_read(unread: list[Unread]) -> str:
+    others = f" (nor any of {len(unread) - 1:,} more)" if len(unread) > 1 else ""
+    return f"cannot read {unread[0].source}{others}: {unread[0].reason}"
+
+
+class _Sorter:
+    """Reads logs as it meets them, and sets the other kinds of file aside."""
+
+    def __init__(self, intake: Intake, progress: Callable[[str], None] | None) -> None:
+        self.dumps: list[tuple[str, Path | bytes]] = []
+        self.saved: list[tuple[str, bytes]] = []
+        self.archives: list[Input] = []  # found in a folder
+        self.read_in_part = False
+        self._intake, self._progress, self._due = intake, progress, time.monotonic() + _PROGRESS_EVERY_S
+        self._which_file = ""
+
+    def take_all(self, inputs: list[Input]) -> None:
+        for number, item in enumerate(inputs, 1):
+            self._which_file = f" (file {number:,} of {len(inputs):,})" if len(inputs) > 1 else ""
+            self._take(item)
+
+    def _take(self, item: Input) -> None:
+        try:
+            with item.open() as file:
+                self._sort(item, Stream(file, item.expansion, item.depth))
+        except (OSError, Unreadable) as error:
+            reason = getattr(error, "strerror", None) or str(error)
+            if lines := getattr(self._intake.reader.endings.get(item.name), "lines", 0):
+                self.read_in_part, reason = True, f"only its first {lines:,} lines were read, as {reason}"
+            if item.depth and isinstance(error, TooLarge):
+                raise
+            self._intake.unread.append(Unread(item.name, reason))
+            if item.named and isinstance(error, OSError):
+                self._intake.missing.append(self._intake.unread[-1])
+
+    def _sort(self, item: Input, stream: Stream) -> None:
+        path = item.content if isinstance(item.content, Path) else None
+        if stream.is_tar or stream.is_zip:
+            self._take_archive(item, stream)
+            return
+        head, chunks = stream.in_utf8()
+        is_dump = recorder.is_dump(item.name, stream.head)
+        if begins_as_result(head) or (not is_dump and path and item.name.endswith(".json") and is_result(path)):
+            self.saved.append((item.name, whole(chunks)))
+        elif is_dump:
+            self.dumps.append((item.name, path if path and path.is_file() and not stream.compressed else whole(chunks)))
+        else:
+            self._read_log(item, stream, head, chunks)
+
+    def _take_archive(self, item: Input, stream: Stream) -> None:
+        if item.depth >= _MOST_NESTED_ARCHIVES:
+            raise Unreadable(f"it is an archive inside {item.depth} others")
+        if not item.named and not item.depth:
+            self.archives.append(item)
+            return
+        listed, taken = len(self._intake.unread), False
+        for member in members(item, stream, self._intake.unread):
+            self._take(member)
+            taken = True
+        if not taken and len(self._intake.unread) == listed:
+            raise Unreadable("it is an archive that holds no file")
+
+    def _read_log(self, item: Input, stream: Stream, head: bytes, chunks: Iterator[bytes]) -> None:
         def tick() -> None:
             if self._progress and time.monotonic() >= self._due:
                 self._due = time.monotonic() + _PROGRESS_EVERY_S
-                which = f" (file {number:,} of {self._files:,})" if self._files > 1 else ""
-                whole = item.content.stat().st_size if isinstance(item.content, Path) and not stream.compressed else 0
-                share = f" of {size_text(whole)}" if whole >= stream.size else ""
-                self._progress(f"Reading {item.name}{which}: {size_text(stream.size)}{share}")
+                size = item.content.stat().st_size if isinstance(item.content, Path) and not stream.compressed else 0
+                share = f" of {size_text(size)}" if size >= stream.size else ""
+                self._progress(f"Reading {item.name}{self._which_file}: {size_text(stream.size)}{share}")
 
-        return tick
+        intake, numbers = self._intake, LineNumbers()
+        try:
+            intake.reader.read(item.name, text_chunks(head, chunks, numbers), tick)
+        finally:
+            if numbers.in_file:
+                intake.moved_lines[item.name] = numbers
+        ending = intake.reader.endings[item.name]
+        if ending.blank:
+            ending.lines = 0
+            if isinstance(item.content, Path) and item.content.is_fifo():
+                raise Unreadable("it is a pipe that nothing wrote to")
+            raise Unreadable("it is binary (all zeros)" if b"\0\0\0\0" in stream.head else "it is empty")
+        intake.sources.append(Source(item.name, stream.size, ending.lines))
 
 
 def take_in(
     paths: Sequence[PathLike], text: Text | None, catalogue: Catalogue, progress: Callable[[str], None] | None
 ) -> Intake:
     found = gather(paths, text)
-    intake = Intake(Reader(catalogue), unread=found.unread)
-    meter = _Meter(progress, len(found.inputs))
-    dumps: list[tuple[str, Path | bytes]] = []
-    saved: list[tuple[str, bytes]] = []
-    partial = False
-    for number, item in enumerate(found.inputs, 1):
-        try:
-            with item.open() as file:
-                stream = Stream(file)
-                is_dump = recorder.is_dump(item.name, stream.head)
-                if begins_as_result(stream.head) or (not is_dump and _is_reordered_result(item)):
-                    saved.append((item.name, _whole(stream)))
-                elif is_dump:
-                    in_place = isinstance(item.content, Path) and item.content.is_file() and not stream.compressed
-                    dumps.append((item.name, Path(str(item.content)) if in_place else _whole(stream)))
-                else:
-                    _read_log(intake, item, stream, meter.ticker(number, item, stream))
-        except (OSError, Unreadable) as error:
-            reason = getattr(error, "strerror", None) or str(error)
-            if lines := getattr(intake.reader.endings.get(item.name), "lines", 0):
-                partial, reason = True, f"only its first {lines:,} lines were read, as {reason}"
-            intake.unread.append(Unread(item.name, reason))
-    _read_others(intake, dumps, found.records)
-    salvaged = partial and any(clue.role in ("cause", "consequence") for clue in intake.reader.clues.kept)
+    intake = Intake(Reader(catalogue), unread=found.unread, missing=found.missing)
+    sorter = _Sorter(intake, progress)
+    sorter.take_all(found.inputs)
+    # Beside logs, an archive is as likely a shard of the data set or a copy of those logs.
+    if intake.sources or sorter.dumps or found.records:
+        intake.unread += [Unread(item.name, "it is an archive: name it to have it read") for item in sorter.archives]
+    else:
+        sorter.take_all([Input(item.name, item.content) for item in sorter.archives])
+    _read_others(intake, sorter.dumps, found.records)
+    salvaged = sorter.read_in_part and any(clue.role in ("cause", "consequence") for clue in intake.reader.clues.kept)
     if not (intake.sources or intake.records or salvaged):
-        intake.saved = _saved_diagnosis(saved, intake.unread)
-    intake.unread += [Unread(name, "it is a result that faultbook saved, not a log") for name, _ in saved]
+        intake.saved = _saved_diagnosis(sorter.saved, intake.unread)
+        intake.finish(intake.saved)
+    intake.unread += [Unread(name, "it is a result that faultbook saved, not a log") for name, _ in sorter.saved]
     if len(intake.unread) > _MOST_UNREAD:
         more = len(intake.unread) - _MOST_UNREAD
         intake.unread[_MOST_UNREAD:] = [Unread(f"{more:,} more files", "they are not listed one by one")]
     return intake
-
-
-def _is_reordered_result(item: Input) -> bool:
-    return isinstance(item.content, Path) and item.content.suffix == ".json" and is_result(item.content)
-
-
-def _whole(stream: Stream) -> bytes:
-    chunks = []
-    for chunk in stream:
-        chunks.append(chunk)
-        if stream.size > _MOST_HELD_BYTES:
-            raise Unreadable(f"it is larger than {size_text(_MOST_HELD_BYTES)}")
-    return b"".join(chunks)
-
-
-def _read_log(intake: Intake, item: Input, stream: Stream, tick: Callable[[], None]) -> None:
-    intake.reader.read(item.name, text_chunks(stream), tick)
-    ending = intake.reader.endings[item.name]
-    if ending.blank:
-        ending.lines = 0
-        raise Unreadable("it is binary (all zeros)" if b"\0\0\0\0" in stream.head else "it is empty")
-    intake.sources.append(Source(item.name, stream.size, ending.lines))
 
 
 def _read_others(intake: Intake, dumps: list[tuple[str, Path | bytes]], records: list[Path]) -> None:
@@ -138,5 +212,4 @@ def _saved_diagnosis(saved: list[tuple[str, bytes]], unread: list[Unread]) -> Di
         unread.append(Unread(name, f"it is a saved result ({result.__struct_config__.tag}) with no diagnosis in it"))
     if not unread:
         raise FaultbookError("there is no file to read")
-    others = f" (nor any of {len(unread) - 1:,} more)" if len(unread) > 1 else ""
-    raise FaultbookError(f"cannot read {unread[0].source}{others}: {unread[0].reason}")
+    raise FaultbookError(_cannot_read(unread))

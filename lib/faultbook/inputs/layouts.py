@@ -27,13 +27,17 @@ _NO_DIGITS = str.maketrans("", "", "0123456789")
 _NO_NUMBERS = str.maketrans("", "", "0123456789abcdef")
 
 
-class _Entry(msgspec.Struct):
+class Unreadable(Exception):
+    """Why a file, or the rest of it, cannot be read."""
+
+
+class _DockerLine(msgspec.Struct):
     log: str
     stream: str = "stdout"
     time: str = "-"
 
 
-_entry = msgspec.json.Decoder(_Entry).decode
+_docker_line = msgspec.json.Decoder(_DockerLine).decode
 
 
 def whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -46,16 +50,20 @@ def whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
             rest = rest[cut:]
 
 
+def is_docker(head: bytes) -> bool:
+    return b'"log":' in head and bool(_DOCKER.search(head))
+
+
 def without_envelopes(head: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Docker's JSON lines become CRI lines, and CRI's partial lines become whole."""
-    if _DOCKER.search(head):
+    if is_docker(head):
         return _rejoined(b"\n".join(map(_as_cri, chunk.split(b"\n"))) for chunk in whole_lines(chunks))
-    return _rejoined(whole_lines(chunks)) if _CRI.search(head) else chunks
+    return _rejoined(whole_lines(chunks)) if b" std" in head and _CRI.search(head) else chunks
 
 
 def _as_cri(line: bytes) -> bytes:
     try:
-        entry = _entry(line.removeprefix(codecs.BOM_UTF8))
+        entry = _docker_line(line.removeprefix(codecs.BOM_UTF8))
     except (ValueError, RecursionError, msgspec.MsgspecError):
         return line
     text = entry.log.removesuffix("\n").replace("\n", "\r").replace("\0", "")

@@ -1,22 +1,24 @@
-"""Turn what the user named into a list of inputs: files, folders, globs, stdin, pasted text and uploads."""
+"""Turn what the user named into a list of inputs: files, folders, globs, archives, stdin and uploads."""
 
 import glob
 import io
 import os
+import select
 import stat
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-from typing import BinaryIO
+from pathlib import Path, PurePosixPath
+from typing import IO
 
 from msgspec import Struct
 
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
 from faultbook.inputs import watch_record
+from faultbook.inputs.decoding import Expansion, Stream, Unreadable, whole
 from faultbook.records.diagnosis import Unread
-from faultbook.units import natural
+from faultbook.units import MIB, natural
 
 Text = str | bytes | Mapping[str, bytes]
 
@@ -29,21 +31,39 @@ _NOT_LOGS = {
 _REASONS = {suffix: reason for reason, suffixes in _NOT_LOGS.items() for suffix in suffixes.split()}
 _CASE_MARK = ".faultbook-case"  # the notebooks' folder of results
 _NOT_LOG_FOLDERS = {".git", ".venv", ".ipynb_checkpoints", "__pycache__", "site-packages", "node_modules"}
+_WRITER_WAIT_S = 2.0
+_SORTED_BYTES = 64 * MIB  # of a tar's members, this much is held so that they are read in a folder's order
+MAX_MEMBERS = 100_000
 
 
 class Input(Struct):
     name: str
-    content: Path | bytes | None  # None is stdin
+    content: Path | bytes | IO[bytes]
+    named: bool = True  # by the user, and not found in a folder
+    expansion: Expansion | None = None  # that of the archive which holds it
+    depth: int = 0  # how many archives are around it
 
-    def open(self) -> AbstractContextManager[BinaryIO]:
-        if self.content is None:
-            return nullcontext(sys.stdin.buffer)
-        return io.BytesIO(self.content) if isinstance(self.content, bytes) else open(self.content, "rb")
+    def open(self) -> AbstractContextManager[IO[bytes]]:
+        if isinstance(self.content, Path):
+            return open(self.content, "rb", opener=_open_without_waiting_forever)
+        return io.BytesIO(self.content) if isinstance(self.content, bytes) else nullcontext(self.content)
+
+
+def _open_without_waiting_forever(path: str, flags: int) -> int:
+    """A shell's `logs/*` can name a FIFO that nobody will ever write to."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+        waiting = select.poll()
+        waiting.register(descriptor, select.POLLIN)
+        waiting.poll(_WRITER_WAIT_S * 1000)  # after this, a FIFO without a writer reads as empty
+    os.set_blocking(descriptor, True)
+    return descriptor
 
 
 class Gathered(Struct):
     inputs: list[Input] = []
     unread: list[Unread] = []
+    missing: list[Unread] = []  # those of `unread` that the user named
     records: list[Path] = []  # folders that `faultbook watch` wrote
     seen: set[tuple[int, int]] = set()
 
@@ -61,8 +81,12 @@ def gather(paths: Sequence[PathLike], text: Text | None) -> Gathered:
         if name == "-":
             _add_stdin(found)
         else:
-            for match in _expanded(name):
-                _add(found, match, named=True)
+            name = os.path.expanduser(name)
+            for match in expand(name):
+                if match != name and not (os.path.isfile(match) or os.path.isdir(match)):
+                    found.unread.append(Unread(_printable(match), "it is not a regular file"))
+                else:
+                    _add(found, match, named=True)
     found.inputs += _given(text)
     return found
 
@@ -79,19 +103,42 @@ def _given(text: Text | None) -> Iterator[Input]:
 def _add_stdin(found: Gathered) -> None:
     if not hasattr(sys.stdin, "buffer"):
         found.unread.append(Unread("<stdin>", "it is closed"))
-    elif not any(known.content is None for known in found.inputs):
-        found.inputs.append(Input("<stdin>", None))
+    elif not any(known.content is sys.stdin.buffer for known in found.inputs):
+        found.inputs.append(Input("<stdin>", sys.stdin.buffer))
 
 
-def _expanded(name: str) -> list[str]:
-    name = os.path.expanduser(name)
-    if os.path.lexists(name):
-        return [name]
-    return sorted(glob.glob(name, recursive=True), key=natural) or [name]
+def expand(name: str) -> list[str]:
+    """The paths that a glob matches. A name that exists, or matches nothing, stands for itself."""
+    return [name] if os.path.lexists(name) else sorted(set(_matches(name)), key=natural) or [name]
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    """As `glob` with `recursive`, which would follow a loop of links for hours. Here no folder is entered twice."""
+    parts = pattern.split(os.sep)
+    if "**" not in parts:
+        yield from glob.glob(pattern)
+        return
+    at = parts.index("**")
+    above, below = os.sep.join([*parts[:at], ""]), parts[at + 1 :] or ["*"]
+    folders, seen = sorted(glob.glob(above)) if above else [""], set()
+    for folder in folders:  # breadth first, so a folder is met by its shortest name
+        if (real := os.path.realpath(folder)) not in seen:
+            seen.add(real)
+            yield from _matches(os.path.join(glob.escape(folder), *below))
+            folders += sorted(glob.glob(os.path.join(glob.escape(folder), "*", "")))
+
+
+def _printable(path: str) -> str:
+    return os.fsencode(path).decode(errors="replace")
+
+
+def _why_no_log(path: str) -> str | None:
+    reason = _REASONS.get(os.path.splitext(path)[1].lower())
+    return reason and f"it is {reason}"
 
 
 def _add(found: Gathered, path: str, *, named: bool) -> None:
-    name = os.fsencode(path).decode(errors="replace")
+    name = _printable(path)
     try:
         status = os.stat(path)
         if (status.st_dev, status.st_ino) in found.seen:
@@ -104,13 +151,14 @@ def _add(found: Gathered, path: str, *, named: bool) -> None:
                 _add(found, os.path.join(path, "diagnosis.json"), named=True)
         elif not named and not stat.S_ISREG(status.st_mode):
             found.unread.append(Unread(name, "it is not a regular file"))
-        elif not named and (reason := _REASONS.get(os.path.splitext(path)[1].lower())):
-            found.unread.append(Unread(name, f"it is {reason}"))
+        elif not named and (reason := _why_no_log(path)):
+            found.unread.append(Unread(name, reason))
         else:
             found.seen.add((status.st_dev, status.st_ino))
-            found.inputs.append(Input(name, Path(path)))
+            found.inputs.append(Input(name, Path(path), named))
     except OSError as error:
         found.unread.append(Unread(name, error.strerror or str(error)))
+        found.missing += found.unread[-1:] if named else []
         return
     if named and stat.S_ISDIR(status.st_mode) and not (found.inputs or found.unread or found.records):
         found.unread.append(Unread(name, "the folder is empty"))
@@ -123,3 +171,75 @@ def _add_folder(found: Gathered, folder: str) -> None:
     for entry in sorted(os.listdir(folder), key=natural):
         if entry not in _NOT_LOG_FOLDERS and not (is_record and watch_record.is_bookkeeping(entry)):
             _add(found, os.path.join(folder, entry), named=False)
+
+
+def members(archive: Input, stream: Stream, unread: list[Unread]) -> Iterator[Input]:
+    """The files of a tar or zip that would be read in a folder. Each must be read before the next is asked for."""
+    import tarfile
+    import zipfile
+
+    def inside(name: str, content: IO[bytes]) -> Input:
+        return Input(name, content, False, stream.expansion, archive.depth + 1)
+
+    def wanted(path: str, count: int) -> str | None:
+        """The name that the member goes by, if it is to be read."""
+        if count >= MAX_MEMBERS:
+            raise Unreadable(f"it holds over {MAX_MEMBERS:,} files, and the rest were not read")
+        parts = [part for part in PurePosixPath(_printable(path)).parts if part != "/"]
+        name = "/".join([archive.name, *parts])
+        if not parts or _NOT_LOG_FOLDERS.intersection(parts) or parts[-1].startswith("._"):
+            return None
+        if any(map(watch_record.is_bookkeeping, parts)):
+            unread.append(Unread(name, "it belongs to a watch record, whose measurements are read once unpacked"))
+        elif reason := _why_no_log(name):
+            unread.append(Unread(name, reason))
+        else:
+            return name
+        return None
+
+    def of_tar() -> Iterator[Input]:
+        held: list[Input] = []
+        size = 0
+        try:
+            with tarfile.open(fileobj=stream, mode="r|") as tar:  # type: ignore[call-overload]
+                for count, member in enumerate(tar):
+                    if not member.isfile() or not (name := wanted(member.name, count)):
+                        continue
+                    item = inside(name, tar.extractfile(member))
+                    if size + member.size > _SORTED_BYTES:
+                        yield item
+                    else:
+                        item.content, size = item.content.read(), size + member.size  # type: ignore[union-attr]
+                        held.append(item)
+        except (Unreadable, tarfile.TarError):
+            yield from _as_in_a_folder(held)
+            raise
+        yield from _as_in_a_folder(held)
+
+    def of_zip() -> Iterator[Input]:
+        in_place = isinstance(archive.content, Path) and archive.content.is_file() and not stream.compressed
+        with zipfile.ZipFile(str(archive.content) if in_place else io.BytesIO(whole(stream))) as packed:
+            if any(name.endswith("/data.pkl") for name in packed.namelist()[:4]):
+                raise Unreadable("it is binary (a checkpoint)")
+            if in_place:
+                stream.expansion.stored = os.path.getsize(str(archive.content))
+            for count, member in enumerate(sorted(packed.infolist(), key=lambda member: natural(member.filename))):
+                if member.filename.endswith("/") or not (name := wanted(member.filename, count)):
+                    continue
+                try:
+                    file = packed.open(member)
+                except RuntimeError:
+                    unread.append(Unread(name, "it is encrypted, or packed in a way that Python cannot read"))
+                    continue
+                with file:
+                    yield inside(name, file)
+
+    try:
+        yield from of_tar() if stream.is_tar else of_zip()
+    except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+        raise Unreadable(f"the archive is damaged or cut short ({error})") from error
+
+
+def _as_in_a_folder(held: list[Input]) -> list[Input]:
+    cases = tuple(item.name.removesuffix(_CASE_MARK) for item in held if item.name.endswith("/" + _CASE_MARK))
+    return sorted((item for item in held if not item.name.startswith(cases)), key=lambda item: natural(item.name))

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from faultbook.errors import FaultbookError
-from faultbook.files import PathLike
+from faultbook.files import PathLike, wide_encoding
 from faultbook.records.account import Postmortem
 from faultbook.records.base import SCHEMA, Result
 from faultbook.records.checks import Checks
@@ -24,7 +24,8 @@ _MOST_PARSED_BYTES = 64 << 20
 
 
 def begins_as_result(head: bytes) -> bool:
-    return bool(_HEADER.match(head[:400].replace(b"\0", b"")))  # without its zeros, UTF-16 reads as ASCII
+    """`head` is the beginning of a file, in UTF-8."""
+    return bool(_HEADER.match(head))
 
 
 def is_result(path: Path) -> bool:
@@ -34,7 +35,7 @@ def is_result(path: Path) -> bool:
             return False
         with open(path, "rb") as file:
             head = file.read(400)
-            if begins_as_result(head):
+            if begins_as_result(head.decode(wide_encoding(head) or "utf-8", "replace").encode()):
                 return True
             if path.suffix != ".json" or path.stat().st_size > _MOST_PARSED_BYTES:
                 return False

@@ -1,6 +1,5 @@
 """Sort what a user named into logs, saved results and notes."""
 
-import glob
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from faultbook.children import Progress
 from faultbook.diagnosis.pipeline import triage
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
+from faultbook.inputs.sources import expand
 from faultbook.records.account import Notes, Postmortem
 from faultbook.records.base import Result
 from faultbook.records.diagnosis import Diagnosis
@@ -96,7 +96,7 @@ def gather(paths: Sequence[PathLike], progress: Progress | None) -> Material:
         raise FaultbookError("there is nothing to write about: name a case, logs or saved results")
     material, logs = Material(), []
     for given in map(os.path.expanduser, paths):
-        for name in [given] if os.path.lexists(given) else sorted(glob.glob(given, recursive=True)) or [given]:
+        for name in expand(given):
             path = Path(name)
             if Case(path).exists():
                 material.add_case(Case(path))

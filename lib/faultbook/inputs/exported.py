@@ -1,0 +1,488 @@
+"""Turn what log services and notebooks export back into the log that the job printed, oldest line first."""
+
+import csv
+import json
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain, groupby, islice, pairwise
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from faultbook.inputs.clocks import time_of
+from faultbook.inputs.layouts import Unreadable, whole_lines
+from faultbook.units import MIB, size_text
+
+MAX_REVERSED_BYTES = 128 * MIB  # of a log that is newest first, this much of its newest part is read
+MAX_DOCUMENT_BYTES = 128 * MIB  # of JSON that is not one record a line
+SORTED_ENTRIES = 200_000  # an export is put in order of time this many entries at once
+
+# What the services call each field, in lower case and best first. Nested keys are joined with dots.
+_MESSAGE = (
+    *("textpayload", "jsonpayload.message", "jsonpayload.msg", "jsonpayload.log", "text_payload"),  # Cloud Logging
+    *("message", "@message"),  # CloudWatch, Datadog, journald
+    *("content.message", "attributes.message"),  # Datadog's explorer and its API
+    *("line", "log", "content", "msg", "body", "_raw", "_source.message", "_source.log", "logmessage", "logentry"),
+)
+_TIME = (
+    *("tsns", "__realtime_timestamp", "timestamp", "@timestamp", "content.timestamp", "attributes.timestamp"),
+    *("date", "time", "ts", "_time", "datetime", "asctime", "_source.@timestamp", "timegenerated"),
+)
+_WRITER = (
+    *("resource.labels.pod_name", "resource.labels.task_name", "kubernetes.pod_name", "labels.pod", "fields.pod"),
+    *("pod", "pod_name", "podname", "logstreamname", "@logstream", "_hostname", "host", "hostname", "content.host"),
+    *("attributes.host", "labels.host", "labels.hostname", "labels.instance", "resource.labels.instance_id"),
+)
+# Where a JSON document keeps its records: CloudWatch, Logs Insights, Cloud Logging, Loki, Datadog, Elasticsearch.
+_CONTAINERS = ("events", "logEvents", "results", "entries", "result", "data", "logs", "hits")
+
+_JSON_START = re.compile(r'[\s\[]*\{\s*"')
+_JSON_KEY = re.compile(r'"field"\s*:\s*"([@\w]+)"|"([@\w]+)"\s*:')
+_BETWEEN_VALUES = re.compile(r"[\s,\]]*(?:\[(?=\s*(?:\{(?!\s*\"field\")|\[))\s*)?")
+_PLAIN_WORDS = re.compile(r"[\w .,:-]{1,60}", re.ASCII)  # written alike by every JSON encoder
+_LABEL = re.compile(r'"?([\w.]+)"?\s*[=:]\s*"([^"]*)"')
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?![\d.]* ?[AP]M)")
+_STAMP = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.]*(?:Z|[+-]\d\d:?\d\d)?"
+_ROW_FORMS = [
+    re.compile(form)
+    for form in (
+        rf'(?P<time>{_STAMP}) (?P<labels>\{{(?:\w+="[^"]*"(?:, )?)*\}}) ?(?P<message>.*)',  # Loki's logcli
+        rf"(?:(?P<tsns>\d{{13,19}})\t)?(?P<time>{_STAMP})\t(?P<message>.*)",  # Grafana's text download
+        r"EVENTS\t\d{13}\t(?P<message>.*)\t(?P<time>\d{13})",  # aws logs get-log-events --output text
+        rf"(?P<time>{_STAMP}(?<=\.\d{{6}}\+00:00)) (?P<logstreamname>[\w.-]+/[\w./-]+) (?P<message>.*)",  # logs tail
+    )
+]
+_HEADING = "Traceback (most recent call last)"
+_FRAME = re.compile(r'File \\?"[^\n]*", line \d')
+_LEADING_TIME = re.compile(rb'^(?:[^\n]{0,40}?|\{"log":[^\n]*"time": ?"[\d-]+T)(\d\d:\d\d:\d\d)', re.MULTILINE)
+
+Order = Literal["lines", "entries"]  # what is newest first: every line, or entries whose own lines are in order
+
+
+class LineNumbers:
+    """For each line of the log that is given out, its number in the file. Empty if no line has moved."""
+
+    def __init__(self) -> None:
+        self.in_file = array("I")
+
+    def original(self, number: int) -> int:
+        return self.in_file[number - 1] if 0 < number <= len(self.in_file) else number
+
+
+class _Entry(Struct, gc=False):
+    number: int  # of its first line in the file
+    message: str
+    time: float | None = None
+    writer: str = ""
+    spans_lines: bool = False  # whether the lines of its message are lines of the file too
+
+
+_EntryReader = Callable[[Iterator[str]], Iterator[_Entry]]
+
+
+# One record
+
+
+def _flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict) and prefix.count(".") < 4:
+            yield from _flattened(value, f"{prefix}{key.lower()}.")
+        else:
+            yield prefix + key.lower(), value
+
+
+def _first(fields: Mapping[str, Any], names: Iterable[str]) -> Any:
+    return next((fields[name] for name in names if fields.get(name) not in (None, "")), None)
+
+
+def _moment(value: object) -> float | None:
+    """A number that orders entries. Dates in a local format cannot be trusted to, so they give None."""
+    text = str(value).strip()
+    if text.isascii() and text.replace(".", "", 1).isdigit() and len(text) < 30:
+        return int(text) if text.isdigit() else float(text)
+    return time_of(text) if _ISO_TIME.match(text) else None
+
+
+def _entry(number: int, fields: dict[str, Any]) -> _Entry | None:
+    """None if the record has no message."""
+    message = _first(fields, _MESSAGE)
+    if isinstance(message, list) and all(type(byte) is int and 0 <= byte < 256 for byte in message):
+        message = bytes(message).decode(errors="replace")  # journald's form for a line with colour in it
+    if isinstance(message, str) and message.startswith('{"'):  # a shipper's record inside the service's
+        inner = _json_object(message)
+        if inner and isinstance(_first(inner := dict(_flattened(inner)), _MESSAGE), str):
+            fields = {**inner, **{name: value for name, value in fields.items() if name not in _MESSAGE}}
+            message = _first(fields, _MESSAGE)
+    if message is None and any(name in fields for name in _MESSAGE):
+        message = ""
+    if not isinstance(message, str):
+        return None
+    if isinstance(labels := fields.get("labels"), str):
+        fields.update((f"labels.{name}", value) for name, value in _LABEL.findall(labels))
+    # A logger that writes JSON keeps the traceback and the rank in fields of their own.
+    traces = [value for value in fields.values() if type(value) is str and _HEADING in value and value != message]
+    if traces and _HEADING not in message:
+        message = f"{message}\n{traces[0]}"
+    message = message.removesuffix("\n")
+    if type(rank := _first(fields, ("rank", "jsonpayload.rank"))) is int and not message.startswith("[rank"):
+        message = f"[rank{rank}]: " + message.replace("\n", f"\n[rank{rank}]: ")
+    return _Entry(number, message, _moment(_first(fields, _TIME)), str(_first(fields, _WRITER) or ""))
+
+
+# JSON and notebooks
+
+
+def _json_object(text: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _records(value: Any) -> Iterator[dict[str, Any]]:
+    """The records of a JSON value, each with its fields flattened."""
+    if isinstance(value, list):
+        if value and all(isinstance(pair, dict) and "field" in pair for pair in value):  # a row of Logs Insights
+            yield {str(pair["field"]).lower(): pair.get("value") for pair in value}
+        else:
+            yield from chain.from_iterable(map(_records, value))
+    elif not isinstance(value, dict):
+        return
+    elif isinstance(value.get("cells"), list):
+        yield from ({"message": line} for line in _cell_outputs(value["cells"]))
+    elif isinstance(value.get("values"), list) and isinstance(value.get("stream"), dict):  # Loki's API
+        labels = dict(_flattened(value["stream"], "labels."))
+        pairs = (pair for pair in value["values"] if isinstance(pair, list) and len(pair) > 1)
+        yield from ({**labels, "tsns": pair[0], "line": pair[1]} for pair in pairs)
+    else:
+        fields = dict(_flattened(value))
+        held = next((value[key] for key in _CONTAINERS if isinstance(value.get(key), list | dict)), None)
+        yield from [fields] if held is None or _first(fields, _MESSAGE) is not None else _records(held)
+
+
+def _cell_outputs(cells: list[Any]) -> list[str]:
+    """What the cells printed or raised. Their source is left out, since it quotes errors that never happened."""
+    printed = []
+    try:
+        for output in (output for cell in cells for output in cell.get("outputs", ())):
+            if output.get("output_type") == "stream":
+                printed.append("".join(output["text"]))
+            elif output.get("output_type") == "error":
+                parts = output.get("traceback") or [f"{output['ename']}: {output['evalue']}"]
+                printed += ["\n" * (bool(printed) and not printed[-1].endswith("\n")), "\n".join(parts), "\n"]
+    except (AttributeError, LookupError, TypeError) as error:
+        raise Unreadable("it is a notebook whose cells are damaged") from error
+    if not printed:
+        raise Unreadable("it is a notebook that was saved without any printed output")
+    return "".join(printed).removesuffix("\n").split("\n")
+
+
+def _json_entries(number: int, value: Any) -> Iterator[_Entry]:
+    for fields in _records(value):
+        yield _entry(number, fields) or _Entry(number, json.dumps(fields), _moment(_first(fields, _TIME)))
+
+
+def _json_lines(lines: Iterator[str]) -> Iterator[_Entry]:
+    for number, line in enumerate(lines, 1):
+        record = _json_object(line) if line.lstrip().startswith("{") else None
+        if record is not None:
+            yield from _json_entries(number, record)
+        elif line.strip():  # stderr among a logger's records, or a record that was cut short
+            yield _Entry(number, line)
+
+
+def _json_document(lines: Iterator[str]) -> Iterator[_Entry]:
+    """An array, an object that holds one, or several of either. An entry's number is that of its message's line."""
+    held, size = [], 0
+    for line in lines:
+        held.append(line)
+        if (size := size + len(line)) > MAX_DOCUMENT_BYTES:
+            raise Unreadable(f"it is JSON of over {size_text(MAX_DOCUMENT_BYTES)}: export one record a line (jq -c)")
+    text = "\n".join(held)
+    del held
+    decode, at, counted, number = json.JSONDecoder(strict=False).raw_decode, 0, 0, 1
+    while (start := _BETWEEN_VALUES.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            value, at = decode(text, start)
+            for entry in _json_entries(0, value):
+                words = max(_PLAIN_WORDS.findall(entry.message[:200]), key=len, default="")
+                found = max(text.find(words, max(start, counted), at), start, counted)
+                entry.number = number = number + text.count("\n", counted, found)
+                counted = found
+                yield entry
+        except (ValueError, RecursionError) as error:
+            raise Unreadable(f"its JSON is damaged or cut short ({error})") from error
+
+
+def _json_reader(text: str) -> _EntryReader | None:
+    keys = {(key or field).lower() for field, key in _JSON_KEY.findall(text)}
+    is_notebook = bool(keys & {"cell_type", "nbformat"}) or {"cells", "metadata"} <= keys
+    has_message = not keys.isdisjoint((*_MESSAGE, "jsonpayload"))
+    # torchrun's error.json has a message and a time too. It is read as it stands.
+    is_export = has_message and not keys.isdisjoint(_TIME) and "py_callstack" not in keys
+    if not (is_notebook or is_export or {"stream", "values"} <= keys):
+        return None
+    first, _, rest = text.lstrip().partition("\n")
+    return _json_lines if rest.strip() and _json_object(first) else _json_document
+
+
+# Tables and rows of text
+
+
+def _table_reader(lines: list[str]) -> _EntryReader | None:
+    """A title may stand above the header, and a spreadsheet may have changed the separator."""
+    for skipped, line in enumerate(lines[:6]):
+        for separator in ",;\t|":
+            if separator not in line or len(line) > 20_000:
+                continue
+            names = [name.strip(' "\r').lower() for name in line.split(separator)]
+            if set(names).isdisjoint(_TIME) and not (set(names) & set(_MESSAGE) and set(names) & set(_WRITER)):
+                continue
+            if not set(names).isdisjoint(_MESSAGE):
+                return partial(_table, skipped, separator, names)
+            if (column := _text_column(names, _rows(lines[skipped + 1 : skipped + 200], separator))) is not None:
+                return partial(_table, skipped, separator, [*names[:column], "message", *names[column + 1 :]])
+    return None
+
+
+def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), 64 * MIB))
+    # A bare CR, which redraws a progress bar, would end the row.
+    return csv.reader((line.replace("\r", "\x1e") + "\n" for line in lines), delimiter=separator)
+
+
+def _text_column(names: list[str], rows: Iterator[list[str]]) -> int | None:
+    """The one column that holds sentences, in a table whose columns have names that we do not know."""
+    filled = [row for row in rows if any(row)]
+    full = [row for row in filled if len(row) == len(names)]
+    if len(full) < max(2, len(filled) * 0.9):
+        return None
+    wordy = [
+        column
+        for column, name in enumerate(names)
+        if name not in _TIME and sum(row[column].count(" ") > 1 for row in full) > len(full) / 3
+    ]
+    if len(wordy) > 1:
+        choices = " or ".join(repr(names[column]) for column in wordy)
+        raise Unreadable(f"it is a table whose log lines may be in {choices}: rename that column to 'message'")
+    return wordy[0] if wordy else None
+
+
+def _table(skipped: int, separator: str, names: list[str], lines: Iterator[str]) -> Iterator[_Entry]:
+    number = skipped + 2
+    try:
+        for row in _rows(islice(lines, skipped + 1, None), separator):
+            height = 1 + sum(cell.count("\n") for cell in row)
+            if len(row) > len(names) and names[-1] in _MESSAGE:  # a message that should have been quoted
+                row[len(names) - 1 :] = [separator.join(row[len(names) - 1 :])]
+            fields = dict(zip(names, row, strict=False))
+            if any(row) and (entry := _entry(number, fields) or _Entry(number, separator.join(row))):
+                entry.message, entry.spans_lines = entry.message.replace("\x1e", "\r"), height > 1
+                yield entry
+            number += height
+    except csv.Error as error:
+        raise Unreadable(f"its table is damaged at line {number:,} ({error})") from error
+
+
+def _text_rows(form: re.Pattern[str], lines: Iterator[str]) -> Iterator[_Entry]:
+    """A line that is no row continues the one above it."""
+    parts: list[str] = []
+    entry = _Entry(1, "")
+    for number, line in enumerate(lines, 1):
+        row = form.fullmatch(line)
+        if row or len(parts) >= 1000:
+            if parts:
+                yield _Entry(entry.number, "\n".join(parts), entry.time, entry.writer, spans_lines=True)
+            entry = (row and _entry(number, row.groupdict())) or _Entry(number, line, entry.time, entry.writer)
+            parts = [entry.message]
+        else:
+            parts.append(line)
+    yield _Entry(entry.number, "\n".join(parts), entry.time, entry.writer, spans_lines=True)
+
+
+def reader_for(head: bytes) -> _EntryReader | None:
+    """How to read the entries of a file that begins with `head`, or None if it is a plain log."""
+    text = head.decode(errors="replace")
+    if _JSON_START.match(text):
+        return _json_reader(text)
+    lines = text.split("\n", 200)[:200]
+    if table := _table_reader([line.removesuffix("\r") for line in lines]):
+        return table
+    for line in lines[:8]:
+        if line[:1].isdigit() or line.startswith("EVENTS"):
+            for form in _ROW_FORMS:
+                if form.fullmatch(line.rstrip("\r")):
+                    return partial(_text_rows, form)
+    return None
+
+
+# The order of lines
+
+
+def _tracebacks_run_backwards(text: str) -> bool | None:
+    """Whether frames stand above their heading. None if there is no traceback to tell by."""
+    first, last = text.find(_HEADING), text.rfind(_HEADING)
+    if first < 0:
+        return None
+    line_above = "\n".join(text[max(0, first - 2000) : first].split("\n")[-2:-1])
+    if _FRAME.search(line_above) and not _FRAME.search(text, last, last + 1000):
+        return True
+    below = text[first : first + 2000].split("\n")
+    if _FRAME.search("\n".join(below[:2])) and not _FRAME.search(line_above):
+        return False
+    return None
+
+
+def _run_backwards(times: Iterable[float], fewest_steps: int) -> bool:
+    """Ranks' clocks differ and files get concatenated, so nearly every step has to go back."""
+    steps = [later < earlier for earlier, later in pairwise(times) if later != earlier]
+    return len(steps) >= fewest_steps and sum(steps) >= len(steps) * 0.9
+
+
+def _second(line: bytes) -> int | None:
+    found = _LEADING_TIME.match(line)
+    time = found and time_of(line[max(0, found.end() - 30) : found.end()].decode(errors="replace"))
+    return int(time) if time else None
+
+
+def newest_first(head: bytes) -> Order | None:
+    """Judged by the times at the start of the lines, and by which way tracebacks run."""
+    backwards = _tracebacks_run_backwards(head.decode(errors="replace")) if _HEADING.encode() in head else None
+    if backwards:
+        return "lines"
+    # Most logs are let through by comparing their first clock with their last.
+    clocks = _LEADING_TIME.search(head, 0, 8000), _LEADING_TIME.findall(head[-600:].partition(b"\n")[2])
+    if clocks[0] is None or (clocks[1] and clocks[1][-1] >= clocks[0][1] and clocks[0][1] >= b"01"):
+        return None
+    if not _run_backwards(filter(None, map(_second, head.split(b"\n"))), 3):
+        return None
+    return "lines" if backwards is None else "entries"
+
+
+def _oldest_first(batches: Iterable[tuple[bytes, Iterable[int]]], numbers: LineNumbers) -> Iterator[bytes]:
+    """From batches of lines that are each in order, but come newest first."""
+    held, size, damage = [], 0, None
+    try:
+        for text, places in batches:
+            if size > MAX_REVERSED_BYTES:
+                limit = size_text(MAX_REVERSED_BYTES)
+                raise Unreadable(f"it is newest first, and only {limit} can be turned round: pipe it through tac")
+            held.append((text, array("I", places)))
+            size += len(text)
+    except Unreadable as error:
+        damage = error
+    while held:
+        text, places = held.pop()
+        numbers.in_file.extend(places)
+        yield text
+    if damage:
+        raise damage
+
+
+def turned_round(chunks: Iterator[bytes], order: Order, numbers: LineNumbers) -> Iterator[bytes]:
+    """A plain log that is newest first."""
+
+    def batches() -> Iterator[tuple[bytes, Iterable[int]]]:
+        count = 0
+        for chunk in whole_lines(chunks):
+            lines = chunk.removesuffix(b"\n").split(b"\n")
+            starts: list[int] = []
+            if order == "entries":  # an entry lasts until the time changes
+                timed = [(at, second) for at, second in enumerate(map(_second, lines)) if second]
+                starts = [at for (_, before), (at, second) in pairwise(timed) if second != before]
+            entries = pairwise([0, *starts, len(lines)] if order == "entries" else range(len(lines) + 1))
+            places = [at for start, end in reversed(list(entries)) for at in range(start, end)]
+            yield b"".join(lines[at] + b"\n" for at in places), [count + at + 1 for at in places]
+            count += len(lines)
+
+    return _oldest_first(batches(), numbers)
+
+
+def _sample(entries: list[_Entry]) -> str:
+    """Messages around the first traceback's heading, or else the first ones."""
+    at = next((at for at, entry in enumerate(entries) if _HEADING in entry.message), 0)
+    return "\n".join(entry.message for entry in entries[max(0, at - 200) : at + 200])
+
+
+def _in_order(entries: list[_Entry], backwards: bool) -> list[_Entry]:
+    """By time. Entries of the same time follow the file's direction, unless that would turn tracebacks round."""
+    time = next((entry.time for entry in entries if entry.time is not None), 0)
+    for entry in entries:
+        time = entry.time = time if entry.time is None else entry.time
+    if not backwards:
+        return sorted(entries, key=lambda entry: entry.time or 0)
+    for _, run in groupby(entries, key=lambda entry: entry.time):
+        alike = [entry.message.partition("\n")[0] for entry in run]
+        if len(alike) > 1 and _tracebacks_run_backwards("\n".join(alike)) is False:
+            return sorted(entries, key=lambda entry: entry.time or 0)
+    return sorted(entries, key=lambda entry: entry.time or 0, reverse=True)[::-1]
+
+
+def _is_newest_first(entries: list[_Entry]) -> bool:
+    steps = [b < a for a, b in pairwise(entry.time for entry in entries if entry.time is not None) if a != b]
+    if steps:
+        return sum(steps) > len(steps) / 2
+    return newest_first(_sample(entries).encode(errors="replace")) == "lines"
+
+
+def _printed(entries: list[_Entry], labelled: bool) -> tuple[bytes, list[int]]:
+    lines, places = [], []
+    labels = {writer: re.sub(r"[^\w.-]+", "_", writer, flags=re.ASCII) for writer in {e.writer for e in entries}}
+    for entry in entries:
+        prefix = f"[from {labels[entry.writer]}] " if labelled and entry.writer else ""
+        for offset, line in enumerate(entry.message.split("\n")):
+            lines.append(f"{prefix}{line}\n")
+            places.append(entry.number + offset * entry.spans_lines)
+    return "".join(lines).encode(errors="replace"), places
+
+
+def _batches(entries: Iterator[_Entry]) -> Iterator[list[_Entry]]:
+    """What precedes damage is given first."""
+    batch, size = [], 0
+    try:
+        for entry in entries:
+            batch.append(entry)
+            size += len(entry.message)
+            if len(batch) >= SORTED_ENTRIES or size > 32 * MIB:
+                yield batch
+                batch, size = [], 0
+    except Unreadable:
+        if batch:
+            yield batch
+        raise
+    yield batch
+
+
+def _lines(chunks: Iterator[bytes]) -> Iterator[str]:
+    parts: list[bytes] = []
+    for chunk in chunks:
+        done, newline, rest = chunk.rpartition(b"\n")
+        if newline:
+            text = b"".join([*parts, done]).decode("utf-8-sig", "replace")
+            yield from (line.removesuffix("\r") for line in text.split("\n"))
+            parts = []
+        parts.append(rest)
+
+
+def as_log(read_entries: _EntryReader, chunks: Iterator[bytes], numbers: LineNumbers) -> Iterator[bytes]:
+    """The messages alone. Where several pods or hosts wrote them, each line begins with `[from NAME]`."""
+    batches = _batches(read_entries(_lines(chunks)))
+    first = next(batches)
+    if not first:
+        raise Unreadable("it is an export without any log entry")
+    backwards, writers = _is_newest_first(first), set[str]()
+
+    def printed() -> Iterator[tuple[bytes, list[int]]]:
+        for batch in chain([first], batches):
+            writers.update(entry.writer for entry in batch if entry.writer)
+            yield _printed(_in_order(batch, backwards), labelled=len(writers) > 1)
+
+    if backwards:
+        yield from _oldest_first(printed(), numbers)
+        return
+    for text, places in printed():
+        numbers.in_file.extend(places)
+        yield text

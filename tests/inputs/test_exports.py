@@ -1,0 +1,320 @@
+"""What log services, notebooks and archivers make of a log gives the verdict of the log itself."""
+
+import csv
+import gzip
+import io
+import json
+import os
+import random
+import tarfile
+import threading
+import zipfile
+
+import faultbook
+import pytest
+from faultbook import FaultbookError
+from faultbook.inputs import decoding, exported, sources
+from logs import JOB, JOB_VERDICT, LOST_PEER, OOM, best, raised, steps, traceback, verdict
+from support import assert_refused, cli
+
+START_MS = 1_740_823_200_000
+PLAIN = steps(3) + traceback("KeyError: 'labels'")
+
+
+def iso(ms):
+    return f"2025-03-01T10:{(ms - START_MS) // 60_000:02}:{ms // 1000 % 60:02}.{ms % 1000:03}Z"
+
+
+def table(header, rows, separator=","):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator).writerows([header, *rows])
+    return out.getvalue()
+
+
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def cloud_logging(entries):
+    resource = {"type": "k8s_container", "labels": {"pod_name": "trainer-0"}}
+    return [{"resource": resource, "textPayload": text, "timestamp": iso(ms)} for ms, text in entries]
+
+
+def journald(ms, text):
+    coloured = list(f"\x1b[31m{text}\x1b[0m".encode())
+    return {"__REALTIME_TIMESTAMP": f"{ms}000", "_HOSTNAME": "gpu01", "MESSAGE": coloured if ms % 2 else text}
+
+
+def shipped(text):
+    return json.dumps({"log": text + "\n", "kubernetes": {"pod_name": "trainer-0"}})
+
+
+def insights_row(ms, text):
+    return [{"field": "@timestamp", "value": iso(ms)[:-1].replace("T", " ")}, {"field": "@message", "value": text}]
+
+
+def loki(entries):
+    streams = [{"stream": {"pod": "a-0"}, "values": [[f"{ms}000000", text] for ms, text in entries]}]
+    return {"status": "success", "data": {"resultType": "streams", "result": streams}}
+
+
+# Each makes a file of (milliseconds, message) pairs.
+EXPORTS = {
+    "CloudWatch CSV": lambda entries: table(["timestamp", "message"], entries),
+    "CloudWatch CSV from a spreadsheet": lambda entries: (
+        "Log events\n\n" + table(["timestamp", "message"], entries, ";")
+    ).encode("utf-8-sig"),
+    "CloudWatch CSV in UTF-16": lambda entries: table(["timestamp", "message"], entries, "\t").encode("utf-16"),
+    "CloudWatch CSV behind Fluent Bit": lambda entries: table(
+        ["@timestamp", "@message"], [(iso(ms), shipped(text)) for ms, text in entries]
+    ),
+    "get-log-events": lambda entries: json.dumps(
+        {"events": [{"timestamp": ms, "message": text} for ms, text in entries], "nextForwardToken": "f/1"}, indent=4
+    ),
+    "get-log-events as text": lambda entries: "".join(f"EVENTS\t{ms}\t{text}\t{ms}\n" for ms, text in entries),
+    "aws logs tail": lambda entries: "".join(f"{iso(ms)[:-1]}000+00:00 job/algo-1 {text}\n" for ms, text in entries),
+    "Logs Insights": lambda entries: json.dumps({"results": [insights_row(*entry) for entry in entries]}, indent=1),
+    "Cloud Logging lines": lambda entries: json_lines(cloud_logging(entries)),
+    "Cloud Logging array": lambda entries: json.dumps(cloud_logging(entries), indent=2),
+    "Cloud Logging CSV": lambda entries: table(
+        ["jsonPayload.message", "textPayload", "timestamp"], [("", text, iso(ms)) for ms, text in entries]
+    ),
+    "logcli": lambda entries: "".join(f'{iso(ms)} {{pod="a-0"}} {text}\n' for ms, text in entries),
+    "logcli lines": lambda entries: json_lines(
+        {"labels": {"pod": "a-0"}, "line": text, "timestamp": iso(ms)} for ms, text in entries
+    ),
+    "Loki's API": lambda entries: json.dumps(loki(entries), indent=1),
+    "Grafana CSV": lambda entries: table(
+        ["labels", "Time", "Line", "tsNs"], [('{"pod":"a-0"}', "3/1/25", text, ms * 10**6) for ms, text in entries]
+    ),
+    "Grafana text": lambda entries: (
+        'Common labels: {"pod":"a-0"}\n\n' + "".join(f"{ms}\t{iso(ms)}\t{text}\n" for ms, text in entries)
+    ),
+    "Datadog CSV": lambda entries: table(
+        ["Date", "Host", "Service", "Content"], [(iso(ms), "gpu01", "train", text) for ms, text in entries]
+    ),
+    "Datadog's API": lambda entries: json.dumps(
+        {"data": [{"attributes": {"timestamp": iso(ms), "message": text}} for ms, text in entries]}, indent=1
+    ),
+    "journald": lambda entries: json_lines(journald(*entry) for entry in entries),
+    "an unknown column": lambda entries: table(["time", "level", "output"], [(ms, "I", text) for ms, text in entries]),
+    "plain": lambda entries: "".join(text + "\n" for _, text in entries),
+    "plain with times": lambda entries: "".join(f"{iso(ms)} {text}\n" for ms, text in entries),
+}
+
+
+def entries_of(log, apart_ms=7):
+    return [(START_MS + at * apart_ms, line) for at, line in enumerate(log.splitlines())]
+
+
+@pytest.mark.parametrize("direction", [1, -1], ids=["oldest first", "newest first"])
+@pytest.mark.parametrize("form", EXPORTS)
+def test_export_gives_the_verdict_of_the_log(form, direction):
+    for apart_ms in (0, 7, 1001):
+        content = EXPORTS[form](entries_of(JOB, apart_ms)[::direction])
+        finding = best(text=content)
+        assert (finding.cause, finding.ranks) == JOB_VERDICT[:2]
+        if isinstance(content, str) and form != "journald":
+            assert "CUDA out of memory" in content.split("\n")[finding.evidence[0].line - 1]
+        plain = best(text=EXPORTS[form](entries_of(PLAIN, apart_ms)[::direction]))
+        assert (plain.cause, plain.summary) == ("app.exception", "KeyError: 'labels'")
+        assert best(text=EXPORTS[form](entries_of(steps(9), apart_ms)[::direction])) is None
+
+
+def lines_read(tmp_path, content):
+    (tmp_path / "file").write_text(content)
+    return list(decoding.text_lines(tmp_path / "file"))
+
+
+@pytest.mark.parametrize("form", ["CloudWatch CSV", "Cloud Logging lines", "logcli", "plain with times"])
+def test_newest_first_with_a_whole_traceback_in_one_entry(form, tmp_path):
+    entries = [*entries_of(steps(5), 1000), (START_MS + 9000, traceback(OOM).rstrip())]
+    lines = lines_read(tmp_path, EXPORTS[form](entries[::-1]))
+    assert [line.rpartition("Z ")[2] for line in lines] == (steps(5) + traceback(OOM)).splitlines()
+
+
+def test_newest_first_whose_entries_of_one_instant_are_in_order(tmp_path):
+    failure = [(START_MS + 9000, line) for line in traceback(OOM).splitlines()]
+    export = EXPORTS["CloudWatch CSV"](failure + entries_of(steps(5))[::-1])
+    assert lines_read(tmp_path, export) == (steps(5) + traceback(OOM)).splitlines()
+
+
+def test_shuffled_export_is_sorted(tmp_path):
+    entries = entries_of(JOB)
+    random.Random(0).shuffle(entries)
+    assert lines_read(tmp_path, EXPORTS["Cloud Logging lines"](entries)) == JOB.splitlines()
+
+
+def test_concatenated_logs_are_not_taken_for_newest_first(tmp_path):
+    log = "".join(EXPORTS["plain with times"](entries_of(steps(count), 1000)) for count in (9, 7, 5, 3, 1))
+    assert lines_read(tmp_path, log) == log.splitlines()
+
+
+def test_lines_of_several_pods_name_their_pod(tmp_path):
+    export = table(["timestamp", "message", "logStreamName"], [(1, "one", "job/algo-1"), (2, "two", "job/algo-2")])
+    assert lines_read(tmp_path, export) == ["[from job_algo-1] one", "[from job_algo-2] two"]
+
+
+def test_a_json_logger_keeps_its_traceback_and_rank():
+    record = {"time": iso(START_MS), "rank": 3, "message": "training failed", "exc_info": traceback(OOM)}
+    assert verdict(text=json_lines([{"time": iso(START_MS), "message": "start"}, record])) == ("memory.gpu_oom", [3], 2)
+
+
+def test_long_export_that_is_newest_first(monkeypatch):
+    monkeypatch.setattr(exported, "SORTED_ENTRIES", 10)
+    content = EXPORTS["CloudWatch CSV"](entries_of(steps(50) + JOB)[::-1])
+    assert verdict(text=content)[:2] == JOB_VERDICT[:2]
+    monkeypatch.setattr(exported, "MAX_REVERSED_BYTES", len(JOB))
+    diagnosis = faultbook.triage(text=content)
+    assert diagnosis.findings[0].cause == "memory.gpu_oom" and "newest first" in diagnosis.unread[0].reason
+
+
+def notebook(*outputs):
+    cell = {"cell_type": "code", "source": ["raise OSError('No space left on device')"], "outputs": list(outputs)}
+    return json.dumps({"cells": [cell], "metadata": {}, "nbformat": 4}, indent=1)
+
+
+def test_notebook():
+    content = notebook({"output_type": "stream", "name": "stdout", "text": JOB.splitlines(keepends=True)})
+    cause, ranks, line = verdict(text=content)
+    assert (cause, ranks) == JOB_VERDICT[:2] and OOM in content.split("\n")[line - 1]
+    shown = [
+        "\x1b[0;31mKeyError\x1b[0m                    Traceback (most recent call last)",
+        "Cell \x1b[0;32mIn[3], line 1\x1b[0m\n----> 1 batch['labels']\n",
+        "\x1b[0;31mKeyError\x1b[0m: 'labels'",
+    ]
+    assert best(text=notebook({"output_type": "error", "traceback": shown})).summary == "KeyError: 'labels'"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (notebook(), "without any printed output"),
+        (notebook({"output_type": "stream"}), "cells are damaged"),
+        (EXPORTS["get-log-events"](entries_of(JOB))[:-900], "JSON is damaged or cut short"),
+        ("timestamp,message\n", "without any log entry"),
+        (table(["time", "out", "err"], [(1, "a b c", "d e f")] * 3), "may be in 'out' or 'err'"),
+    ],
+    ids=range(5),
+)
+def test_export_that_cannot_be_read_says_why(content, words):
+    with pytest.raises(FaultbookError, match=words):
+        faultbook.triage(text=content)
+
+
+def tarred(files, mode="w"):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode=mode) as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return packed.getvalue()
+
+
+def zipped(files):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return packed.getvalue()
+
+
+FOLDER = {
+    "./logs/rank10.log": traceback(LOST_PEER).encode(),
+    "./logs/rank2.log.gz": gzip.compress(traceback(OOM).encode()),
+    "./logs/train.py": b"OSError: [Errno 28] No space left on device\n",
+    "__MACOSX/logs/._rank2.log": b"\0\5\x16\7",
+}
+ARCHIVES = {
+    "tar": tarred,
+    "tar.gz": lambda files: tarred(files, "w:gz"),
+    "tar.xz": lambda files: tarred(files, "w:xz"),
+    "zip": zipped,
+    "a tar in a zip": lambda files: zipped({"node.tgz": tarred(files, "w:gz")}),
+}
+
+
+@pytest.mark.parametrize("form", ARCHIVES)
+def test_archive_is_read_as_its_folder(form, tmp_path):
+    content = ARCHIVES[form](FOLDER)
+    (tmp_path / "logs.bin").write_bytes(content)
+    for diagnosis in (
+        faultbook.triage(tmp_path / "logs.bin"),
+        faultbook.triage(tmp_path),
+        faultbook.triage(text=content),
+    ):
+        assert (diagnosis.findings[0].cause, diagnosis.findings[0].ranks) == ("memory.gpu_oom", [2])
+        assert [source.name.partition("/logs/")[2] for source in diagnosis.sources] == ["rank2.log.gz", "rank10.log"]
+        assert [os.path.basename(item.source) for item in diagnosis.unread] == ["train.py"]
+    assert os.listdir(tmp_path) == ["logs.bin"]
+
+
+def test_members_too_large_to_hold_are_read_as_they_come(monkeypatch):
+    monkeypatch.setattr(sources, "_SORTED_BYTES", 0)
+    assert verdict(text=tarred(FOLDER, "w:gz"))[:2] == ("memory.gpu_oom", [2])
+
+
+def test_archive_beside_logs_is_left_alone(tmp_path):
+    (tmp_path / "shard-0.tar").write_bytes(tarred(FOLDER))
+    (tmp_path / "job.log").write_text(steps(3))
+    diagnosis = faultbook.triage(tmp_path)
+    assert not diagnosis.findings and "name it" in diagnosis.unread[0].reason
+
+
+@pytest.mark.parametrize("form", ["tar", "tar.gz"])
+def test_members_before_damage_still_count(form):
+    content = ARCHIVES[form]({"a.log": JOB.encode(), "b.log": steps(20_000).encode()})
+    diagnosis = faultbook.triage(text=content[: len(content) // 2])
+    assert diagnosis.findings[0].cause == "memory.gpu_oom" and "cut short" in diagnosis.unread[0].reason
+
+
+@pytest.mark.parametrize("form", ["tar.xz", "zip"])
+def test_members_share_one_limit(form, monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_EXPANDED_BYTES", 1 << 20)
+    diagnosis = faultbook.triage(text=ARCHIVES[form]({f"{n}.log": b"step\n" * 60_000 for n in range(9)}))
+    assert len(diagnosis.sources) <= 3 and "expands to over 1 MiB" in diagnosis.unread[0].reason
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (zipped({"model/data.pkl": b"\x80\x02}"}), "a checkpoint"),
+        (zipped(FOLDER)[:-30], "damaged or cut short"),
+        (zipped({}), "holds no file"),
+        (zipped({"a": zipped({"b": zipped({"c": zipped(FOLDER)})})}), "inside 3 others"),
+    ],
+    ids=range(4),
+)
+def test_archive_that_cannot_be_read_says_why(content, words):
+    with pytest.raises(FaultbookError, match=words):
+        faultbook.triage(text=content)
+
+
+def test_globs_pass_over_pipes_and_loops(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_WRITER_WAIT_S", 0.01)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "job.log").write_text(JOB)
+    os.mkfifo(tmp_path / "run" / "pipe.log")
+    for name in "abc":
+        (tmp_path / "run" / name).symlink_to(tmp_path)
+    (tmp_path / "self.log").symlink_to("self.log")
+    expanded_by_a_shell = sorted((tmp_path / "run").glob("*.log"))
+    for paths in ([tmp_path / "**" / "*.log"], [tmp_path / "**"], [tmp_path / "*" / "*.log"], expanded_by_a_shell):
+        diagnosis = faultbook.triage(*paths)
+        assert [source.name for source in diagnosis.sources] == [str(tmp_path / "run" / "job.log")]
+        assert any(item.source.endswith("pipe.log") for item in diagnosis.unread)
+
+
+def test_a_named_pipe_is_read(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[gzip.compress(JOB.encode())], daemon=True).start()
+    assert verdict(tmp_path / "pipe") == JOB_VERDICT
+
+
+def test_a_missing_file_is_no_all_clear(tmp_path):
+    (tmp_path / "job.out").write_text(steps(3))
+    assert_refused(cli("triage", tmp_path / "job.out", tmp_path / "job.err"), "job.err", "No such file")
+    (tmp_path / "job.out").write_text(raised(1, OOM))
+    diagnosis = faultbook.triage(tmp_path / "job.out", tmp_path / "job.err")
+    assert diagnosis.findings and diagnosis.unread[0].source.endswith("job.err")
