@@ -318,3 +318,13 @@ def test_a_missing_file_is_no_all_clear(tmp_path):
     (tmp_path / "job.out").write_text(raised(1, OOM))
     diagnosis = faultbook.triage(tmp_path / "job.out", tmp_path / "job.err")
     assert diagnosis.findings and diagnosis.unread[0].source.endswith("job.err")
+
+
+def test_rows_of_a_table_are_not_taken_for_wrapped_lines(tmp_path):
+    states = ["FAILED", "COMPLETED", "TIMEOUT", "NODE_FAIL"]
+    rows = [
+        f"4{n}|{name}|{states[n]}|1:0|gpu[01-04]|2025-03-01T10:00:00|2025-03-01T12:00:00"
+        for n, name in enumerate("abcd")
+    ]
+    (tmp_path / "sacct").write_text("\n".join(["JobID|JobName|State|ExitCode|NodeList|Start|End", *rows]))
+    assert list(decoding.text_lines(tmp_path / "sacct", unwrap=True))[1:] == rows

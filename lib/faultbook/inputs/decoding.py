@@ -225,7 +225,9 @@ def _without_escapes(chunk: bytes) -> bytes:
     return b"".join(_ESCAPE.split(chunk)) if b"\x1b" in chunk else chunk
 
 
-def text_chunks(head: bytes, chunks: Iterator[bytes], numbers: exported.LineNumbers) -> Iterator[bytes]:
+def text_chunks(
+    head: bytes, chunks: Iterator[bytes], numbers: exported.LineNumbers, unwrap: bool = True
+) -> Iterator[bytes]:
     """From what `Stream.in_utf8` gives. Where lines have to move, `numbers` learns where each one came from."""
     _refuse_binary(head)
     head = _without_escapes(head.removeprefix(codecs.BOM_UTF8).replace(b"\0", b""))
@@ -242,14 +244,18 @@ def text_chunks(head: bytes, chunks: Iterator[bytes], numbers: exported.LineNumb
     if order := exported.newest_first(head):
         chunks = exported.turned_round(chunks, order, numbers)
         return _uncoloured(layouts.without_envelopes(head, chunks))
-    return layouts.unwrapped(head, _uncoloured(layouts.without_envelopes(head, chunks)))
+    chunks = _uncoloured(layouts.without_envelopes(head, chunks))
+    return layouts.unwrapped(head, chunks) if unwrap else chunks
 
 
-def text_lines(path: PathLike) -> Iterator[str]:
-    """A file's lines without their ends, read as triage reads them. `FaultbookError` says why it cannot be read."""
+def text_lines(path: PathLike, *, unwrap: bool = False) -> Iterator[str]:
+    """A file's lines without their ends, read as triage reads them. `FaultbookError` says why it cannot be read.
+
+    `unwrap` joins lines that a terminal seems to have wrapped, as triage does.
+    """
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            for chunk in layouts.whole_lines(text_chunks(*Stream(file).in_utf8(), exported.LineNumbers())):
+            for chunk in layouts.whole_lines(text_chunks(*Stream(file).in_utf8(), exported.LineNumbers(), unwrap)):
                 text = chunk.decode(errors="replace").replace("\ufeff", "").removesuffix("\n")
                 yield from (line.rstrip("\r") for line in text.split("\n"))
     except (OSError, Unreadable) as error:

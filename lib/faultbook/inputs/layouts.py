@@ -4,9 +4,10 @@ A rejoined line takes the number of its first part, and empty lines stand in for
 """
 
 import codecs
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 
 import msgspec
@@ -104,6 +105,42 @@ def _overflows(line: str, after: str, width: int) -> bool:
     return len(line) <= width <= len(line) + len(after.partition(" ")[0])
 
 
+def _is_table(lines: list[str]) -> bool:
+    """Rows of sacct or of a CSV file are all about as long, as wrapped lines are."""
+    return any(
+        (columns := lines[0].count(separator)) >= 3
+        and sum(line.count(separator) == columns for line in lines) >= (len(lines) - 1) * 0.9
+        for separator in "|\t,;"
+    )
+
+
+def _width_in_columns(lines: list[str], breaks: Collection[tuple[str, str]], needed: int) -> int | None:
+    """The width of a terminal that cut these lines at its last column."""
+    lengths = Counter(len(line) for line, _ in breaks)
+    width = max(lengths, key=lambda length: (lengths[length], length))
+    # What also follows a line that had room to spare is no remainder.
+    own = {_opening(after) for line, after in pairwise(["", *lines]) if not width - 1 <= len(line) <= width}
+    at_width = [(line, after) for line, after in breaks if len(line) == width and not line.endswith("  ")]
+    cuts = {_opening(after): line for line, after in at_width if _opening(after) not in own}.values()
+    # Frames are often equally long by chance, and few terminals are 93 columns wide.
+    doubtful = (width % 20 != 0 and width != 132) or any('File "' in line for line in cuts)
+    # A terminal leaves no longer line, though the prose of a bug report around its text may be.
+    against_longer_lines = math.ceil(sum(len(line) > width for line in lines) / 3) * (2 if doubtful else 1)
+    # A line that ends early, just before a word that would not fit, was wrapped between words.
+    against_early_ends = 2 * sum(len(line) < width - 1 and _overflows(line, after, width) for line, after in breaks)
+    return width if len(cuts) >= needed + doubtful + against_longer_lines + against_early_ends else None
+
+
+def _width_at_words(lines: list[str], breaks: Collection[tuple[str, str]], needed: int) -> int | None:
+    """The width at which a mail program or a logger broke these lines between words."""
+    width = max(map(len, lines))
+    if not 58 <= width <= 160:
+        return None
+    own = {_opening(after) for line, after in pairwise(["", *lines]) if not _overflows(line, after, width)}
+    remainders = {_opening(after) for line, after in breaks if 'File "' not in line} - own
+    return width if len(remainders) >= needed else None
+
+
 def _wrapping(head: bytes) -> tuple[int, bool] | None:
     """The width at which the text was wrapped, and whether that was between words."""
     lines = head.decode(errors="replace").replace("\r\n", "\n").split("\n")
@@ -113,25 +150,15 @@ def _wrapping(head: bytes) -> tuple[int, bool] | None:
         for line, after in pairwise(lines)
         if 39 <= len(line) <= 320 and _continues(line, after)
     }.values()
-    if not breaks:
+    if not breaks or _is_table(lines):
         return None
-    # A long log has room to show more of them, and more to lose: this way of reading is slow.
-    needed = 1 if len(lines) < 300 else 3
-    lengths = Counter(len(line) for line, _ in breaks)
-    width = max(lengths, key=lambda length: (lengths[length], length))
-    longer = sum(len(line) > width for line in lines)
-    early = sum(len(line) < width - 1 and _overflows(line, after, width) for line, after in breaks)
-    # What also follows a line that had room to spare is no remainder.
-    own = {_opening(after) for line, after in pairwise(["", *lines]) if not width - 1 <= len(line) <= width}
-    at_width = [(line, after) for line, after in breaks if len(line) == width and not line.endswith("  ")]
-    at_width = list({_opening(after): (line, after) for line, after in at_width if _opening(after) not in own}.values())
-    usual = (width % 20 == 0 or width == 132) and not any('File "' in line for line, _ in at_width)
-    if len(at_width) >= needed + (not usual) + (longer + 2) // 3 * (1 + (not usual)) + 2 * early:
+    # A long log has room to show more breaks, and more to lose: this way of reading is slow.
+    is_short = len(lines) < 300
+    if width := _width_in_columns(lines, breaks, needed=1 if is_short else 3):
         return width, False
-    width = max(map(len, lines))
-    own = {_opening(after) for line, after in pairwise(["", *lines]) if not _overflows(line, after, width)}
-    broken = len({_opening(after) for line, after in breaks if 'File "' not in line} - own)
-    return (width, True) if 58 <= width <= 160 and broken >= 2 * needed**2 else None
+    if width := _width_at_words(lines, breaks, needed=2 if is_short else 18):
+        return width, True
+    return None
 
 
 def unwrapped(head: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
