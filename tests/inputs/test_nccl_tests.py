@@ -1,11 +1,14 @@
 """The tables are written after the format strings of nccl-tests, with made-up figures."""
 
+import gzip
+
 import pytest
 from faultbook import FaultbookError
 from faultbook.inputs.nccl_tests import read_nccl_tests
 
 DEVICES = "".join(f"#   Rank  {r} Pid  71{r} on      node1 device  {r} [0x07] A100\n" for r in range(4))
 NEW_DEVICES = DEVICES.replace(" Pid", " Group  0 Pid")
+END = "# Out of bounds values : 0 OK\n# Avg bus bandwidth    : 7.5\n"
 TIMES = "time   algbw   busbw"
 TABLES = {
     "all_reduce before 2.13": f"{DEVICES}#  size  count  type  redop  {TIMES}  error  {TIMES}  error\n"
@@ -32,7 +35,7 @@ def read(tmp_path, text, name="out.txt"):
 @pytest.mark.parametrize("name", TABLES)
 @pytest.mark.parametrize("prefix", ["", "[1,0]<stdout>:", " 0: "])
 def test_versions(tmp_path, name, prefix):
-    (check,) = read(tmp_path, "".join(prefix + line for line in TABLES[name].splitlines(keepends=True)))
+    (check,) = read(tmp_path, "".join(prefix + line for line in (TABLES[name] + END).splitlines(keepends=True)))
     (point,) = check.measured["points"]
     assert (check.id, check.host, check.status) == ("collective.bandwidth", "node1", "pass")
     assert (check.measured["backend"], check.measured["world_size"]) == ("nccl-tests", 4)
@@ -56,6 +59,59 @@ def test_a_rate_printed_as_zero_and_wrong_values(tmp_path):
     (check,) = read(tmp_path, TABLES["all_reduce before 2.13"] + row)
     assert check.measured["points"][1]["busbw_bytes_per_s"] == pytest.approx(1.5 * 8 / 20e-6)
     assert check.status == "fail"
+
+
+START = "# nThread 1 nGpus 1 minBytes 1000000 maxBytes 4000000 step: 2(factor) warmup iters: 5 iters: 20\n"
+NEW = TABLES["reduce_scatter from 2.13"]
+FAILURE = (
+    "node1: Test NCCL failure common.cu:1005 'unhandled system error'\n .. node1 pid 7: Test failure common.cu:891\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "words"),
+    [
+        (NEW + FAILURE, "fail", "after reduce_scatter of 977 KiB: Test NCCL failure"),
+        (START + NEW_DEVICES + FAILURE, "fail", "before its first result"),
+        (FAILURE, "fail", "unhandled system error"),
+        (NEW + "mpirun noticed that process rank 1 on node node1 exited on signal 11\n", "fail", "signal 11"),
+        (NEW.replace("8.33  N/A", "8.33  12"), "fail", "12 wrong values"),
+        (NEW.replace("7.50  N/A", "7.50  2e+06") + END, "fail", "2,000,000 wrong values"),
+        (NEW + END.replace(": 7.5", ": 7.5 FAILED"), "fail", "below the least"),
+        (START + NEW, "fail", "short of 3.81 MiB"),
+        (START + NEW_DEVICES, "fail", "no result"),
+        (NEW, "warn", "closing lines are missing"),
+        (NEW[NEW.index("#  size") :] + END + "srun: error: a later step failed\n", "pass", "did not check its results"),
+        (NEW.replace(NEW_DEVICES, NEW_DEVICES.splitlines(keepends=True)[0]) + END, "not_measured", "no link"),
+    ],
+)
+def test_a_run_that_crashed_or_went_wrong_does_not_pass(tmp_path, text, status, words):
+    (check,) = read(tmp_path, text)
+    assert check.status == status
+    assert words in check.summary
+
+
+def test_a_crash_spoils_its_own_run_only(tmp_path):
+    checks = read(tmp_path, START + NEW + END + START + NEW_DEVICES + FAILURE + TABLES["all_gather from 2.19"] + END)
+    assert [check.status for check in checks] == ["pass", "fail", "pass"]
+    assert checks[2].measured["points"][0]["op"] == "all_gather"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: "".join(f"\x1b[32m{line}\x1b[0m\n" for line in text.splitlines()).encode(),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("-1  100.0", "-1[1,0]<stdout>:  100.0").encode(),
+        lambda text: gzip.compress(text.encode()),
+        lambda text: "".join(f"2026-01-01T10:00:00.1Z {line}\n" for line in text.splitlines()).encode(),
+        lambda text: "".join(f"[pod/test-launcher/main] {line}\n" for line in text.splitlines()).encode(),
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, saved):
+    clean = read(tmp_path, NEW + END)
+    (tmp_path / "out.txt").write_bytes(saved(NEW + END))
+    assert read_nccl_tests(tmp_path / "out.txt") == clean
 
 
 def test_bad_input(tmp_path):

@@ -117,9 +117,12 @@ def test_the_margin_fits_latency_and_bandwidth_apart(timeout, status):
     assert bool(check.fixes) == (status != "pass")
 
 
-@pytest.mark.parametrize(("largest", "latency"), [(1 << 10, 4e-4), (1 << 16, 1e-5), (1 << 22, 0.05)])
-def test_sizes_that_show_no_bandwidth_predict_nothing(largest, latency):
-    sweep = constructed(largest=largest, latency=latency)
+@pytest.mark.parametrize(
+    ("backend", "largest", "latency"),
+    [("gloo", 1 << 10, 4e-4), ("gloo", 1 << 16, 1e-5), ("gloo", 1 << 22, 0.05), ("nccl", 1 << 22, 1e-5)],
+)
+def test_sizes_that_show_no_bandwidth_predict_nothing(backend, largest, latency):
+    sweep = constructed(backend, largest=largest, latency=latency)
     check = margin(sweep, timeout=60, message_bytes="1G")
     assert (check.status, check.measured["predicted_seconds"]) == ("not_measured", None)
     assert "--max-bytes" in Checks(checks=[sweep, check]).objections(["collectives"])[0]

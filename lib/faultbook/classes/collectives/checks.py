@@ -47,7 +47,8 @@ _TORCH_TIMEOUT_S = 600
 _NARROW_MARGIN = 0.5  # of the timeout: the job shares its links with its own traffic and with other jobs'
 _NOISY_SPREAD = 0.5  # between the quickest and the slowest batch, as a share of the median
 # A curve shows bandwidth once its largest message is this large or this slow, and takes twice the smallest's time.
-_LARGE_BYTES, _SLOW_S = MIB, 0.25
+# NCCL needs the larger size, because it sends smaller messages by a protocol that gives up bandwidth for latency.
+_LARGE_ON_GLOO_BYTES, _LARGE_ON_NCCL_BYTES, _SLOW_S = MIB, 16 * MIB, 0.25
 _LATENCY_FREE_BYTES = 64 * MIB  # latency is so small a part of such a message's time that one size is enough
 _MOST_FIXES = 4
 
@@ -181,11 +182,13 @@ class LinkModel(NamedTuple):
     bytes_per_s: float
 
 
-def _fit(curve: Sequence[dict[str, Any]]) -> LinkModel | None:
+def _fit(curve: Sequence[dict[str, Any]], backend: str) -> LinkModel | None:
     """The line through the quickest point and the largest. None if the largest is still mostly latency."""
     quickest, largest = min(curve, key=lambda point: point["seconds"]), curve[-1]
     rises = largest["seconds"] >= 2 * quickest["seconds"] and largest["bytes"] > quickest["bytes"]
-    if rises and (largest["bytes"] >= _LARGE_BYTES or largest["seconds"] >= _SLOW_S):
+    # A sweep rounds its sizes down to whole floats for each rank.
+    large_bytes = 0.99 * (_LARGE_ON_GLOO_BYTES if backend == "gloo" else _LARGE_ON_NCCL_BYTES)
+    if rises and (largest["bytes"] >= large_bytes or largest["seconds"] >= _SLOW_S):
         rate = (largest["bytes"] - quickest["bytes"]) / (largest["seconds"] - quickest["seconds"])
         return LinkModel(max(0, quickest["seconds"] - quickest["bytes"] / rate), rate)
     return LinkModel(0, largest["bytes"] / largest["seconds"]) if largest["bytes"] >= _LATENCY_FREE_BYTES else None
@@ -218,7 +221,7 @@ def _timeout_margin(sweeps: Sequence[Check], values: Values) -> Check:
     size, wanted_op = values["message_bytes"], values["message_op"]
     timeout_s = values["timeout"] or _TORCH_TIMEOUT_S
     measured = {"predicted_seconds": None, "timeout_s": timeout_s, "message_bytes": size}
-    usable = [s for s in sweeps if s.status == "pass" and s.measured.get("world_size") != 1 and curves(s)]
+    usable = [s for s in sweeps if s.status != "fail" and s.measured.get("world_size") != 1 and curves(s)]
     # nccl-tests and NCCL are more likely than Gloo to have used the job's own link.
     sweep = min(usable, key=lambda s: (s.measured["backend"] == "gloo", wanted_op not in curves(s)), default=sweeps[0])
     check = Check(id=MARGIN, host=sweep.host, status="not_measured", summary="", measured=measured, optional=not size)
@@ -227,7 +230,7 @@ def _timeout_margin(sweeps: Sequence[Check], values: Values) -> Check:
         return check
     op = next(op for op in (wanted_op, "all_reduce", *curves(sweep)) if op in curves(sweep))
     curve = curves(sweep)[op]
-    model = _fit(curve)
+    model = _fit(curve, sweep.measured["backend"])
     measured |= {"op": op, "backend": sweep.measured["backend"], "largest_measured_bytes": curve[-1]["bytes"]}
     measured |= model._asdict() if model else {}
     limit = f"the timeout of {duration_text(timeout_s)}" if values["timeout"] else "torch's default timeout of 10 min"
@@ -241,7 +244,7 @@ def _timeout_margin(sweeps: Sequence[Check], values: Values) -> Check:
         return check
     if seconds is None:
         check.summary = (
-            f"The sweep stopped at {size_text(curve[-1]['bytes'])}, where a call's time is still mostly latency, so it "
+            f"The sweep stopped at {size_text(curve[-1]['bytes'])}, which is too small to show bandwidth, so it "
             f"cannot predict {size_text(size)}. Measure again with a larger --max-bytes."
         )
         return check
