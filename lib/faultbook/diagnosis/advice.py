@@ -37,7 +37,7 @@ def complete(diagnosis: Diagnosis, clues: Sequence[Clue], catalogue: Catalogue) 
         own = _clues_of(finding, clues)
         if finding.cause == "job.killed":
             finding.details["reason"] = _reason_of_kill(finding, own)
-        finding.code = finding.code or user_code.of(finding, own, clues)
+        user_code.add_to(finding, own, clues)
         shown = _shown(finding, diagnosis, own, clues)
         messages = [signatures[name] for name in dict.fromkeys(clue.signature for clue in own) if name in signatures]
         _fit_fixes(finding, messages, catalogue[finding.cause].fixes, shown)

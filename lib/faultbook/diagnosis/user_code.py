@@ -1,7 +1,7 @@
 """Find the user's own line in the tracebacks and stacks behind a finding."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from faultbook.inputs.clues import Clue
 from faultbook.inputs.tracebacks import as_frame
@@ -24,31 +24,54 @@ def is_users(file: str) -> bool:
     return not LIBRARY_FRAME.search(file) and not _NOT_WRITTEN_BY_USER.search(file)
 
 
-def of(finding: Finding, own: Sequence[Clue], clues: Sequence[Clue]) -> list[CodeLine]:
-    """The ranks at fault come first. `own` are the finding's clues, and `clues` all those of the job."""
+def innermost(stack: Iterable[str]) -> Frame | None:
+    """The user's frame in a stack whose innermost frame comes first, as a traceback or a recorder spells them."""
+    for text in stack:
+        if (found := _PRINTED.search(text) or _RECORDED.fullmatch(text)) and is_users(found["file"]):
+            return found["file"], int(found["line"]), (found["function"] or "").strip("?")
+    return None
+
+
+def grouped(places: Iterable[tuple[int | None, Frame]], at_fault: Collection[int]) -> list[CodeLine]:
+    """One line for the ranks that share a frame. Those at fault come first."""
+    groups: dict[Frame, list[int]] = {}
+    for rank, frame in places:
+        groups.setdefault(frame, []).extend([] if rank is None else [rank])
+    lines = [
+        CodeLine(ranks=sorted(ranks), file=file, line=line, function=function)
+        for (file, line, function), ranks in groups.items()
+    ]
+    return sorted(lines, key=lambda line: set(at_fault).isdisjoint(line.ranks))[:_MOST_GROUPS]
+
+
+def add_to(finding: Finding, own: Sequence[Clue], clues: Sequence[Clue]) -> None:
+    """Fill in `code` from the tracebacks. `own` are the finding's clues, and `clues` all those of the job."""
+    if finding.code and not finding.hang:
+        return
     places: dict[int | None, Frame] = {}
-    for rank, frames in _stacks(finding, own, clues):
-        if rank not in places and (frame := next((frame for frame in frames if is_users(frame[0])), None)):
+    for line in finding.code:
+        ranks: Sequence[int | None] = line.ranks
+        places |= dict.fromkeys(ranks or [None], (line.file, line.line, line.function))
+    for rank, stack in _stacks(finding, own, clues):
+        if rank not in places and (frame := innermost(stack)):
             places[rank] = frame
     # A traceback without a rank's prefix is that of the rank that the launcher saw fail.
     if list(places) == [None] and len(finding.ranks) == 1 and finding.entered is None:
         places = {finding.ranks[0]: places[None]}
     elif len(places) > 1:
         places.pop(None, None)
-    groups: dict[Frame, list[int]] = {}
-    for rank, frame in places.items():
-        groups.setdefault(frame, []).extend([] if rank is None else [rank])
-    lines = [
-        CodeLine(ranks=sorted(ranks), file=file, line=line, function=function)
-        for (file, line, function), ranks in groups.items()
-    ]
-    return sorted(lines, key=lambda line: set(finding.ranks).isdisjoint(line.ranks))[:_MOST_GROUPS]
+    finding.code = grouped(places.items(), finding.ranks)
+    if finding.hang and not finding.hang.doing:
+        frame = next((places[rank] for rank in finding.ranks if rank in places), None)
+        unknown = "Not recorded. While a job hangs, `faultbook stacks` shows it."
+        finding.hang.doing = f"Its traceback shows it at `{frame[0]}:{frame[1]}` when it ended." if frame else unknown
 
 
-def _stacks(finding: Finding, own: Sequence[Clue], clues: Sequence[Clue]) -> Iterator[tuple[int | None, list[Frame]]]:
+def _stacks(finding: Finding, own: Sequence[Clue], clues: Sequence[Clue]) -> Iterator[tuple[int | None, list[str]]]:
     """Each with its rank, innermost frame first. The most telling stack of a rank comes first."""
     for stack in finding.hang.stacks if finding.hang else ():
-        yield stack.rank, _frames(_PRINTED.search(text) or _RECORDED.fullmatch(text) for text in stack.frames)
+        if not stack.finished:
+            yield stack.rank, stack.frames
     # In a hang, where the other ranks wait is half of the answer. Otherwise only those that failed this way matter.
     everyone = finding.entered is not None or finding.cause in ("unknown", "job.stalled")
     failed = {clue.rank for clue in own} | set(finding.ranks)
@@ -59,9 +82,4 @@ def _stacks(finding: Finding, own: Sequence[Clue], clues: Sequence[Clue]) -> Ite
     ]
     for clue in [*own, *later]:
         if clue.raised and clue.kind != "launcher":
-            texts = (as_frame(line.body) or "" for _, line in reversed(clue.raised.frames))
-            yield clue.rank, _frames(map(_PRINTED.search, texts))
-
-
-def _frames(matches: Iterable[re.Match[str] | None]) -> list[Frame]:
-    return [(found["file"], int(found["line"]), (found["function"] or "").strip("?")) for found in matches if found]
+            yield clue.rank, [as_frame(line.body) or "" for _, line in reversed(clue.raised.frames)]

@@ -22,7 +22,8 @@ def _stacks(stacks: list[CallStack]) -> list[Block]:
     shared = next((at for at, level in enumerate(zip(*frames, strict=False)) if len(set(level)) > 1), 0)
     blocks: list[Block] = []
     for stack, own in zip(stacks, frames, strict=True):
-        blocks += [Text(f"Stack of rank {stack.rank} at {stack.call}:"), Code("\n".join(own[shared:][-_MOST_FRAMES:]))]
+        title = f"Stack of rank {stack.rank} at {stack.call}{', which it has since left' * stack.finished}:"
+        blocks += [Text(title), Code("\n".join(own[shared:][-_MOST_FRAMES:]))]
     whole = [(Text(f"Rank {stack.rank}"), Code("\n".join(stack.frames[::-1]))) for stack in stacks]
     return [*blocks, Details("Every frame", [block for pair in whole for block in pair])]
 

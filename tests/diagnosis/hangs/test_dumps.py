@@ -55,6 +55,20 @@ def test_the_culprits_last_stack_is_shown():
     assert "in load_batch" in repr(diagnosis)
 
 
+def test_a_finished_call_is_not_where_a_rank_is_now():
+    (finding,) = triage(absent()).findings
+    assert [(line.ranks, line.function) for line in finding.code] == [([0, 1, 2, 3, 4, 6, 7], "train_step")]
+    assert "after its last call, which it made at `/job/train.py:40`" in finding.hang.doing
+
+
+def test_each_group_of_ranks_gets_the_line_of_its_oldest_unfinished_call():
+    job = Job(groups=HALVES).hang([4, 5, 7], group="2", at="forward").hang([6], group="2", size=8, at="skip")
+    job.hang([0, 1, 2, 3], at="backward").call(range(8), state="scheduled", at="ran_ahead")
+    places = [(line.ranks, line.function) for line in triage(job).findings[0].code]
+    assert places[0] == ([6], "skip")
+    assert sorted(places[1:]) == [([0, 1, 2, 3], "backward"), ([4, 5, 7], "forward")]
+
+
 @pytest.mark.parametrize("damage", ["lost", "truncated"])
 def test_an_innocent_ranks_dump_is_unread(damage):
     files = absent().files()
@@ -76,6 +90,7 @@ def test_one_rank_alone():
     (finding,) = findings(Job().hang([0], "_all_gather_base"))
     assert (finding.cause, finding.ranks, finding.entered) == (ABSENT, [0], [0])
     assert finding.missing == [1, 2, 3, 4, 5, 6, 7]
+    assert finding.summary == "Only rank 0 called all_gather #6: ranks 1-7 never did."
 
 
 def test_a_tie_names_no_rank():
@@ -137,6 +152,38 @@ def test_an_old_mismatch_does_not_hide_the_hang():
 def test_one_rank_never_finished():
     job = Job()
     assert verdict(job.call(job.but(4)).hang([4]).hang(job.but(4))) == (TIMEOUT, [4])
+
+
+def test_stuck_ranks_are_named_in_groups_of_two_and_across_sibling_groups():
+    job = Job(groups=PAIRS).call(group="1").call(group="2")
+    job.call([5], group="3").hang([4], group="3").call([7], group="4").hang([6], group="4").hang(job.but(4, 6))
+    (finding,) = findings(job.call([4, 6], state="scheduled"))
+    assert (finding.cause, finding.ranks, finding.fixes[0].code) == (TIMEOUT, [4, 6], "faultbook probe gpu")
+    assert finding.summary.endswith("of group 3, although rank 5 did. The same goes for rank 6, in another group.")
+
+
+def test_a_call_that_most_of_the_job_never_finished_blames_nobody():
+    job = Job()
+    assert verdict(job.call([0], "broadcast").hang(job.but(0), "broadcast")) == (TIMEOUT, [])
+
+
+@pytest.mark.parametrize(("op", "ranks"), [("all_reduce", [4]), ("broadcast", [])])
+def test_a_stuck_rank_beside_a_lost_dump(op, ranks):
+    job = Job()
+    assert verdict(job.call(job.but(4), op).hang([4], op), lost=[3]) == (TIMEOUT, ranks)
+
+
+def test_an_absent_rank_does_not_hide_a_stuck_one_in_a_sibling_group():
+    job = Job(groups=HALVES).hang([0, 1, 2], group="1").call([4, 5, 6], group="2").hang([7], group="2")
+    assert [(found.cause, found.ranks) for found in findings(job)] == [(ABSENT, [3]), (TIMEOUT, [7])]
+
+
+def test_absent_ranks_are_each_told_with_their_own_group():
+    (finding,) = findings(Job(groups=HALVES).hang([0, 1, 2], group="1").hang([4, 6, 7], group="2"))
+    assert finding.summary == (
+        "Rank 3 never entered all_reduce #6 of group 1, where ranks 0-2 waited. "
+        "The same goes for rank 5, in another group."
+    )
 
 
 def test_a_late_rank_gets_a_timeout_to_set():

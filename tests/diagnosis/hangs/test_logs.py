@@ -224,6 +224,30 @@ def test_unused_parameters_name_a_rank_only_if_it_stands_out():
     assert [first(lines(*ranks)).ranks for ranks in ([3], [0], [0, 1, 2, 3])] == [[3], [], []]
 
 
+def test_each_side_of_a_hang_gets_its_own_line():
+    def traceback(rank, line, function, call):
+        lines = [
+            "Traceback (most recent call last):",
+            f'  File "/job/fit.py", line {line}, in {function}',
+            f"    dist.{call}(x)",
+            f'  File "/env/site-packages/torch/distributed/distributed_c10d.py", line 9, in {call}',
+            "    work.wait()",
+            "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 9000ms for recv operation to "
+            "complete",
+        ]
+        return "".join(f"[rank{rank}]: {text}\n" for text in lines)
+
+    steps = [traceback(rank, 30, "step", "all_reduce") for rank in (0, 1)]
+    finding = first("".join([*steps, traceback(2, 12, "report", "all_gather")]))
+    assert [(line.ranks, line.line, line.function) for line in finding.code] == [
+        ([2], 12, "report"),
+        ([0, 1], 30, "step"),
+    ]
+    assert first(steps[0] + traceback(1, 12, "report", "all_gather")).hang.doing == (
+        "Waiting in different calls: rank 0 in all_reduce, rank 1 in all_gather."
+    )
+
+
 def test_a_gloo_rank_that_found_its_peers_gone():
     waited = (
         "[rank{}]: RuntimeError: [gloo/unbound_buffer.cc:78] Timed out waiting 5000ms for recv operation to complete\n"

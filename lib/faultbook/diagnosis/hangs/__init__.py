@@ -14,7 +14,7 @@ from faultbook.diagnosis.hangs import from_dumps, from_logs, report
 from faultbook.diagnosis.hangs.activity import LastWork, activity, went_on
 from faultbook.diagnosis.hangs.from_logs import named, number, quote, rank_list, rank_of, timeout_of
 from faultbook.diagnosis.hangs.standoffs import Standoff
-from faultbook.diagnosis.hangs.verdicts import LogContext, judge, mismatch
+from faultbook.diagnosis.hangs.verdicts import LogContext, judge, mismatch, stuck_ranks
 from faultbook.records.diagnosis import Event, Finding, Unread
 from faultbook.records.dumps import MOST_RANKS, Dump
 from faultbook.records.hangs import WAITS
@@ -159,6 +159,8 @@ def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> li
     if by_dumps and not (proved_by_log and (by_dumps.by_silence or by_dumps.verdict == "unclear")):
         findings.append(report.hang_finding(by_dumps, recorded, inputs))
         findings[0].evidence += report.evidence(by_log)[:2] if by_log else []
+        if by_dumps.verdict == "absent" and (stuck := stuck_ranks(recorded, context)):  # a second, separate fault
+            findings.append(report.hang_finding(stuck, recorded, inputs))
     elif by_log:
         findings.append(report.hang_finding(by_log, logged, inputs))
     if over := next((standoff for standoff in recorded if standoff.over), None):

@@ -9,10 +9,12 @@ from msgspec import Struct
 
 from faultbook.causes.catalogue import load_catalogue
 from faultbook.classes.collectives import settings
+from faultbook.diagnosis import user_code
 from faultbook.diagnosis.hangs.activity import LastWork
 from faultbook.diagnosis.hangs.standoffs import Standoff, call_text, place_text, subject
-from faultbook.diagnosis.hangs.verdicts import Judgement, LogContext
-from faultbook.records.diagnosis import Event, Evidence, Finding
+from faultbook.diagnosis.hangs.verdicts import Judgement, LogContext, where_held
+from faultbook.records.base import Fix
+from faultbook.records.diagnosis import CodeLine, Event, Evidence, Finding
 from faultbook.records.dumps import Dump
 from faultbook.records.hangs import AlikeRanks, CallStack, CallState, Hang, Wait
 from faultbook.units import duration_text, ranks_text, rate_text, size_text
@@ -22,6 +24,12 @@ Helps = Literal["yes", "no", "unknown"]
 _SLOWEST_LINK = 10e6  # bytes a second: a tenth of gigabit Ethernet
 
 
+def _likewise(judgement: Judgement, here: set[int]) -> str:
+    """The ranks at fault beyond the root's group."""
+    others = set(judgement.ranks) - here
+    return f" The same goes for {ranks_text(others)}, in another group." if others else ""
+
+
 def summary(judgement: Judgement) -> str:
     standoff, place = judgement.standoff, place_text(judgement.standoff)
     entered, missing = subject(judgement.entered), ranks_text(judgement.missing)
@@ -29,32 +37,34 @@ def summary(judgement: Judgement) -> str:
     match judgement.verdict:
         case "absent" | "alone" if judgement.by_silence:
             word = "no dump" if standoff.basis == "dumps" else "no timeout"
-            alone = " alone" if judgement.verdict == "alone" else ""
-            return f"{entered}{alone} waited{waited} in {place}, and there is {word} from {missing}."
+            waiting = f"Only {ranks_text(judgement.entered)}" if judgement.verdict == "alone" else entered
+            return f"{waiting} waited{waited} in {place}, and there is {word} from {missing}."
         case "absent":
             waiting = ranks_text(judgement.entered) if judgement.entered else "other ranks"
-            return f"{subject(judgement.missing)} never entered {place}, where {waiting} waited."
+            here = set(judgement.missing) & standoff.behind or set(judgement.missing)
+            return f"{subject(here)} never entered {place}, where {waiting} waited.{_likewise(judgement, here)}"
         case "alone" if len(standoff.sides()) > 1:
             call = call_text(standoff.entered[min(judgement.entered)])
-            return f"{entered} alone issued {call}, while {missing} waited in a barrier."
+            return f"Only {ranks_text(judgement.entered)} called {call}, while {missing} waited in a barrier."
         case "alone":
-            return f"{entered} alone issued {place}: {missing} never did."
+            return f"Only {ranks_text(judgement.entered)} called {place}: {missing} never did."
         case "late" if not any(standoff.late.values()):
             return f"{entered} gave up on {place}, and {missing} then found its peers gone."
         case "late":
             lateness = duration_text(max(standoff.late.values()))
             return f"{subject(judgement.missing)} reached {place} {lateness} after {ranks_text(judgement.entered)}."
         case "mismatch":
-            calls = [f"{ranks_text(ranks)} issued {call_text(call)}" for call, ranks in reversed(standoff.sides()[:3])]
+            calls = [f"{ranks_text(ranks)} called {call_text(call)}" for call, ranks in reversed(standoff.sides()[:3])]
             where = "" if standoff.seq is None else f"As {place_text(standoff, with_call=False)}, "
             text = f"{where}{', but '.join(calls)}."
             return text[0].upper() + text[1:]
         case "deadlock":
             return f"{entered} waited in {place} for {missing}, which waited in another call: a deadlock."
         case "stuck":
-            return f"{subject(standoff.entered)} never finished {place}, although {ranks_text(standoff.passed)} did."
+            here, passed = set(standoff.entered), ranks_text(standoff.passed)
+            return f"{subject(here)} never finished {place}, although {passed} did.{_likewise(judgement, here)}"
         case "all_entered":
-            return f"All {len(judgement.entered):,} ranks issued the same {place}, and none finished it."
+            return f"All {len(judgement.entered):,} ranks made the same {place}, and none finished it."
     return f"{entered} waited{waited} in {place}, and nothing shows for whom."
 
 
@@ -78,7 +88,8 @@ def who(judgement: Judgement) -> str:
     return f"{ranks}."
 
 
-def doing(judgement: Judgement, activity: LastWork, has_stack: bool) -> str:
+def doing(judgement: Judgement, activity: LastWork, stacks: Sequence[CallStack]) -> str:
+    """Empty if nothing here shows it. A traceback still may: see `user_code.add_to`."""
     standoff = judgement.standoff
     odd = next((call for rank in judgement.ranks if (call := standoff.entered.get(rank))), None)
     if activity.moving:
@@ -89,11 +100,18 @@ def doing(judgement: Judgement, activity: LastWork, has_stack: bool) -> str:
         return f"Calling {call_text(odd)}, {others}.{hint}"
     if judgement.verdict == "deadlock":
         return f"Waiting in another group: it skipped this call, or used its groups in another order.{hint}"
+    if judgement.verdict == "stuck" and judgement.ranks:
+        return "Waiting for its own GPU, which never finished the call: a GPU fault, or an earlier kernel that hangs."
     if judgement.verdict in ("all_entered", "stuck"):
         return f"Waiting in {call_text(standoff.call())}: a link or a GPU stalled, or a kernel before it never ended."
-    if has_stack and judgement.verdict == "absent":
-        return f"Whatever follows its last collective, whose stack is below.{hint}"
-    return hint.strip() or "Not recorded. While a job hangs, `faultbook stacks` shows it."
+    if judgement.verdict == "mismatch":
+        calls = [f"{ranks_text(ranks)} in {call_text(call)}" for call, ranks in standoff.sides()[:3]]
+        return f"{'Making' if standoff.over else 'Waiting in'} different calls: {', '.join(calls)}.{hint}"
+    if last := next((stack for stack in stacks if stack.at_fault and stack.finished), None):
+        frame = user_code.innermost(last.frames)
+        place = f", which it made at `{frame[0]}:{frame[1]}`" if frame else ""
+        return f"Something after its last call{place}. The recorder does not see how far it got.{hint}"
+    return hint.strip()
 
 
 def _bandwidth(hang: Hang) -> str:
@@ -203,8 +221,9 @@ def _last_stack(dump: Dump) -> CallStack | None:
     return CallStack(dump.rank, f"its last call, {call}", list(issue.frames), at_fault=True, finished=True)
 
 
-def printed_stack(judgement: Judgement, printed: Sequence[Event]) -> list[CallStack]:
-    """With the recorder on, the watchdog prints the stack of the call that it gave up on."""
+def printed_stacks(judgement: Judgement, printed: Sequence[Event]) -> list[CallStack]:
+    """With the recorder on, each watchdog prints the stack of the call that it gave up on."""
+    found = []
     for at, line in enumerate(printed):
         if "Stack trace of the failed collective:" in line.text and line.rank is not None:
             frames: list[str] = []
@@ -214,8 +233,8 @@ def printed_stack(judgement: Judgement, printed: Sequence[Event]) -> list[CallSt
                 elif frames:
                     break
             call = call_text(judgement.standoff.entered.get(line.rank))
-            return [CallStack(line.rank, call, frames, line.rank in judgement.ranks)] if frames else []
-    return []
+            found += [CallStack(line.rank, call, frames, line.rank in judgement.ranks)] if frames else []
+    return sorted(found, key=lambda stack: not stack.at_fault)
 
 
 def stacks(judgement: Judgement, dumps: Sequence[Dump]) -> list[CallStack]:
@@ -260,6 +279,19 @@ def evidence(judgement: Judgement) -> list[Evidence]:
     return list({(line.source, line.line, line.text): line for line in lines}.values())[:_MOST_QUOTED]
 
 
+def _code(judgement: Judgement, standoffs: Sequence[Standoff], printed: Sequence[Event]) -> list[CodeLine]:
+    """Where each rank waits. A rank that waits in no call has no line: it has left its last one."""
+    root = judgement.standoff
+    stacks: dict[int, Sequence[str]] = {stack.rank: stack.frames for stack in printed_stacks(judgement, printed)}
+    for rank, places in where_held([standoff for standoff in standoffs if not standoff.over]).items():
+        if issue := (root if root in places else places[0]).issues.get(rank):
+            stacks[rank] = issue.frames or stacks.get(rank, ())
+    if root.over:
+        stacks = {rank: issue.frames for rank, issue in root.issues.items()}
+    frames = {rank: frame for rank, stack in stacks.items() if (frame := user_code.innermost(stack))}
+    return user_code.grouped(frames.items(), judgement.ranks)
+
+
 def _cause(judgement: Judgement) -> str:
     standoff = judgement.standoff
     if judgement.verdict == "deadlock":  # by a skipped call, or by calls in another order
@@ -281,10 +313,10 @@ def _hang(judgement: Judgement, standoffs: Sequence[Standoff], inputs: HangInput
         hang.explaining_bytes_per_s = hang.bytes_high / hang.timeout_s if hang.timeout_s else None
     hang.seqs, hang.rows = grid(standoff)
     hang.waits = waits(judgement, standoffs)
-    hang.stacks = stacks(judgement, inputs.dumps) or printed_stack(judgement, inputs.printed)
+    hang.stacks = stacks(judgement, inputs.dumps) or printed_stacks(judgement, inputs.printed)[:1]
     hang.printed = [f"{line.source}:{line.line}: {line.text.strip()[:300]}" for line in activity.lines]
     hang.who = who(judgement)
-    hang.doing = doing(judgement, activity, any(stack.at_fault for stack in hang.stacks))
+    hang.doing = doing(judgement, activity, hang.stacks)
     return hang
 
 
@@ -300,7 +332,13 @@ def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: Ha
         evidence=evidence(judgement),
         longer_timeout_helps=helps,
         hang=hang,
+        code=_code(judgement, standoffs, inputs.printed),
     )
+    if judgement.verdict == "alone":
+        found.title = f"A call to {hang.op or 'a collective'} that the other ranks never made"
+    if judgement.verdict == "stuck" and judgement.ranks:
+        text = f"Check the GPU of {ranks_text(judgement.ranks)} on its host, and the kernel's log for an Xid."
+        found.fixes.insert(0, Fix(text, "faultbook probe gpu"))
     if hang.suggested_timeout_s:
         found.fixes.insert(0, settings.timeout_fix(inputs.facts.get("framework"), hang.suggested_timeout_s))
         found.futile = [fix for fix in found.futile if fix.id != "no-longer-timeout"]

@@ -31,7 +31,7 @@ class Judgement(Struct, kw_only=True):
     by_silence: bool = False
 
 
-def _held(standoffs: Sequence[Standoff]) -> dict[int, list[Standoff]]:
+def where_held(standoffs: Sequence[Standoff]) -> dict[int, list[Standoff]]:
     """Where each waiting rank is held: at its oldest unfinished call, since its later ones queue behind that."""
     oldest: dict[int, tuple[int, list[Standoff]]] = {}
     for standoff in standoffs:
@@ -147,13 +147,38 @@ def _nobody_missing(root: Standoff, silent: set[int], context: LogContext) -> Ju
     elif root.passed:
         judgement.verdict, judgement.entered = "stuck", root.entered.keys() | root.passed
         judgement.confidence = "likely" if context.timed_out else "possible"
-        if len(root.entered) < len(root.passed) and not silent:
-            judgement.ranks, judgement.entered, judgement.missing = root.entered, root.passed, root.entered
     elif silent and root.entered:
         return _silence(root, silent, context)
     elif root.entered and root.whole and not root.forgotten and (root.seq is not None or root.basis == "dumps"):
         judgement.verdict = "all_entered"
     return judgement
+
+
+def _all_took_part(standoff: Standoff) -> bool:
+    """Whether a rank that finished vouches for those whose dump is lost. A broadcast's root does not."""
+    call = standoff.call()
+    return standoff.basis == "dumps" and call is not None and call.op in ("all_reduce", "all_gather", "reduce_scatter")
+
+
+def stuck_ranks(standoffs: Sequence[Standoff], context: LogContext) -> Judgement | None:
+    """The ranks, in any group, whose oldest unfinished call is one that their peers finished: they wait for nobody."""
+    live = [standoff for standoff in standoffs if not standoff.over]
+    held = where_held(live)
+    left = [s for s in live if s.passed and not (s.behind or s.late) and (not s.silent or _all_took_part(s))]
+    stuck = {standoff: {rank for rank in standoff.entered if standoff in held[rank]} for standoff in left}
+    ranks = set[int]().union(*stuck.values())
+    known = {rank for standoff in live for rank in (*standoff.entered, *standoff.passed)}
+    if not ranks or 2 * len(ranks) > len(known):  # most of a job's GPUs do not fail at once
+        return None
+    root = max(left, key=lambda standoff: len(stuck[standoff]))
+    return Judgement(
+        verdict="stuck",
+        confidence="likely" if context.timed_out else "possible",
+        standoff=root,
+        ranks=ranks,
+        entered=root.passed - ranks,
+        missing=ranks,
+    )
 
 
 def _deadlock(standoffs: Sequence[Standoff], held: dict[int, list[Standoff]]) -> Judgement:
@@ -181,7 +206,7 @@ def _on_gloo(standoff: Standoff) -> bool:
 
 def judge(standoffs: Sequence[Standoff], context: LogContext) -> Judgement | None:
     live = [standoff for standoff in standoffs if not standoff.over]
-    held = _held(live)
+    held = where_held(live)
     if mismatched := [standoff for standoff in live if len(standoff.sides()) > 1]:
         root = min(mismatched, key=lambda standoff: len(_elsewhere(standoff, held)))
         exact = root.basis == "report" or (root.whole and (root.basis == "dumps" or root.seq is not None))
@@ -196,6 +221,8 @@ def judge(standoffs: Sequence[Standoff], context: LogContext) -> Judgement | Non
         root = max(direct, key=lambda standoff: len(standoff.entered) - len(free[id(standoff)]))
         lesser = [standoff for standoff in direct if len(free[id(standoff)]) <= len(standoff.entered)]
         return _absence(root, free[id(root)].union(*(free[id(standoff)] for standoff in lesser)), held, context)
+    if stuck := stuck_ranks(live, context):
+        return stuck
     if ends := [standoff for standoff in live if not _elsewhere(standoff, held)]:
         root = max(ends, key=lambda standoff: (bool(standoff.passed or standoff.late), len(standoff.entered)))
         return _nobody_missing(root, root.silent, context)
