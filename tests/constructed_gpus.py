@@ -84,6 +84,8 @@ class Driver:
         answers = {"UUID": b"GPU-%d0000000" % index, **self.cards[index]}
         if "error" in answers:
             return answers["error"]
+        if name in answers.get("fails", {}):
+            return answers["fails"][name]
         if name == "HandleByIndex":
             ctypes.c_void_p.from_buffer(outputs[0]).value = index + 1
         elif name == "MemoryInfo":

@@ -5,7 +5,7 @@ from faultbook.units import GIB, MIB
 from hypothesis import given
 from hypothesis import strategies as st
 
-JOB = {"ranks": 4, "version": None, "transport": "unknown", "workers": 0, "prefetch": 2, "batch_bytes": 32 * MIB}
+JOB = {"ranks": 4, "version": (2, 18), "transport": "unknown", "workers": 0, "prefetch": 2, "batch_bytes": 32 * MIB}
 
 
 def need(**changes):
@@ -19,15 +19,31 @@ def test_nccl_need_in_mib(ranks, least, ample):
 
 @pytest.mark.parametrize("transport", ["p2p", "net"])
 def test_other_transports_need_only_the_proxy_pools(transport):
-    assert need(transport=transport).ample == 16 * MIB
+    assert need(transport=transport).ample == 4 * 4_194_656
 
 
 def test_unknown_counts_as_the_shared_memory_transport():
-    assert need() == need(version=(2, 23), transport="shm")
+    assert need() == need(transport="shm")
+
+
+@pytest.mark.parametrize(
+    ("version", "mib"),
+    [((2, 19), 4), ((2, 21), 7), ((2, 23), 10), ((2, 25), 30), ((2, 29), 33), ((3, 0), 33), (None, 33)],
+)
+def test_the_proxy_pool_grows_with_the_version_and_is_the_largest_if_unknown(version, mib):
+    assert round(need(ranks=1, version=version).least / MIB) == mib
+
+
+def test_one_node_may_never_make_its_pools_unless_it_uses_sockets():
+    assert need(version=(2, 27), transport="p2p", nodes=1).least == 0
+    assert need(version=(2, 27), transport="net", nodes=1).least == 4 * 33_030_528
+    assert need(version=(2, 21), transport="p2p", nodes=1).least == 4 * 7_340_384
 
 
 def test_from_2_24_the_buffers_may_still_fall_back():
-    assert (need(version=(2, 24)).least, need(version=(2, 24)).ample) == (16 * MIB, need().ample)
+    pools = 4 * 14_156_128
+    assert need(version=(2, 24)).least == pools
+    assert need(version=(2, 24)).ample - pools == need().ample - 4 * 4_194_656
 
 
 def test_loader_holds_the_batches_in_flight_and_one_in_use():

@@ -25,6 +25,7 @@ class Option(Struct, frozen=True):
     fact: str = ""  # the key of Diagnosis.facts that a notebook takes its value from
     slider: tuple[Any, ...] = ()  # stops to offer in a notebook; the probe's `reconsider` applies them
     env: str = ""  # the notebook's variable, where it is not FAULTBOOK_<NAME>
+    replaces: str = ""  # another way to say the same thing, whose saved value gives way when this one is given
 
     @property
     def variable(self) -> str:
@@ -41,7 +42,8 @@ class Option(Struct, frozen=True):
                 raise FaultbookError(f"{label} must be yes or no, not {value!r}")
             return _FLAGS[text.lower()]
         if self.kind in ("text", "path"):
-            if not isinstance(value, str | os.PathLike) or not text or "\0" in text:
+            number_as_text = self.kind == "text" and bool(self.slider) and type(value) in (int, float)
+            if not (number_as_text or isinstance(value, str | os.PathLike)) or not text or "\0" in text:
                 raise FaultbookError(f"{label} must be a {self.kind} that is not empty, not {value!r}")
             if self.choices and text.lower() not in self.choices:
                 raise FaultbookError(f"{label} must be one of {', '.join(self.choices)}, not {value!r}")

@@ -1,10 +1,10 @@
 """`probe`, and what the probes of all classes share in turning readings into checks."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Struct, ValidationError, convert, structs
 
 from faultbook.children import Launcher, Place, Progress
 from faultbook.classes import class_named
@@ -13,6 +13,8 @@ from faultbook.files import PathLike
 from faultbook.options import Option, resolve
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Checks, Status
+
+Saved = TypeVar("Saved", bound=Struct)
 
 
 def probe(
@@ -58,6 +60,8 @@ def rejudge(name: str, result: Checks, given: Mapping[str, object]) -> Checks:
                 f" run `faultbook probe {name} --{option.name.replace('_', '-')} ...` on that machine"
             )
         values[option.name] = asked[option.name]
+        if option.replaces and asked[option.name]:
+            values[option.replaces] = asked[option.replaces]
     by_host: dict[str, list[Check]] = {}
     for check in result.of_class(name):
         by_host.setdefault(check.host, []).append(check)
@@ -100,6 +104,27 @@ def as_checks(host: str, verdicts: Mapping[str, Verdict]) -> list[Check]:
     ]
 
 
+def published(reading: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    """The keys of a worker's reading that `measured` promises. A key that is added to the worker stays private."""
+    return {key: reading[key] for key in keys}
+
+
+def saved_as(kind: type[Saved], check: Check) -> Saved:
+    """The part of `measured` that a check is judged from. A saved file may have been cut or edited."""
+    try:
+        return convert(check.measured, kind)
+    except ValidationError as error:
+        raise FaultbookError(f"the saved {check.id} of {check.host} cannot be judged again: {error}") from error
+
+
+def judged_again(checks: list[Check], name: str, kind: type[Saved], judge: Callable[[Saved], Verdict]) -> list[Check]:
+    """`checks`, with a new verdict for the one called `name` if it was measured."""
+    return [
+        as_checks(check.host, {name: judge(saved_as(kind, check))})[0] if check.id == name and check.measured else check
+        for check in checks
+    ]
+
+
 def sentence(clause: str) -> str:
     return f"{clause[:1].upper()}{clause[1:].rstrip('.')}."
 
@@ -108,7 +133,7 @@ def unmeasured(ids: Iterable[str], reason: str) -> dict[str, Verdict]:
     return {name: Verdict("not_measured", sentence(reason)) for name in ids}
 
 
-def release(version: str | None) -> tuple[int, ...] | None:
+def release(version: str | None) -> tuple[int, int] | None:
     """`2.27.5+cuda12.9` as (2, 27)."""
     match = re.match(r"v?(\d{1,4})\.(\d{1,4})", version or "")
     return (int(match[1]), int(match[2])) if match else None

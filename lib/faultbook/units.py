@@ -14,6 +14,8 @@ def parse_size(value: object, name: str = "size") -> int:
     match = _SIZE.fullmatch(str(value).strip())
     if not match:
         raise FaultbookError(f"{name} must be a size such as 4096, 64M or 8GiB, not {value!r}")
+    if not match[2] and not float(match[1]).is_integer():
+        raise FaultbookError(f"{name} must be a size such as 4096, 64M or 8GiB, not {value!r}: B stands for bytes")
     power = "kmgtp".index(match[2].lower()) + 1 if match[2] else 0
     return int(float(match[1]) * (1 << 10 * power))
 

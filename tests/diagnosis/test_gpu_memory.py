@@ -6,6 +6,7 @@ import textwrap
 import pytest
 from faultbook.causes.catalogue import load_catalogue
 from faultbook.classes.memory.gpu_oom import annotate, figures
+from faultbook.records.base import Fix
 from faultbook.records.diagnosis import Evidence
 from hypothesis import given
 from hypothesis import strategies as st
@@ -101,3 +102,27 @@ def test_annotating_twice_changes_nothing():
 def test_any_figures_and_any_cut_give_no_negative_size(sizes, cut):
     details = annotated(recent(sizes[0], sizes[1], OTHER, sizes[2], sizes[3])[:cut]).details
     assert all((value or 0) >= 0 for key, value in details.items() if key.endswith("_bytes"))
+
+
+def test_the_same_gigabytes_unused_are_fragmentation_on_any_card():
+    message = recent(asked="0.50", free="0.10", allocated="132.00", unallocated="6.90").replace("80.00", "140.00")
+    assert annotated(message).details["verdict"] == "fragmentation"
+
+
+@given(st.floats(0.01, 20), st.floats(0, 20), st.floats(0, 30))
+def test_nothing_that_the_figures_allow_is_ruled_out_and_neighbours_are_named(asked, unused, other):
+    own = 79.9 - other
+    processes = f"Process 7 has {other:.2f} GiB memory in use. {OWN.replace('39.00', f'{own:.2f}')}"
+    details = annotated(recent(f"{asked:.2f}", "0.10", processes, f"{own - unused - 1:.2f}", f"{unused:.2f}")).details
+    if details["unallocated_bytes"] >= details["requested_bytes"]:
+        assert "not fragmentation" not in details["reason"]
+    assert ("(process 7)" in details["reason"]) == bool(details["other_processes_bytes"])
+
+
+def test_the_fix_is_found_by_its_id_whatever_its_words():
+    finding = load_catalogue()["memory.gpu_oom"].finding(
+        "certain", "", evidence=[Evidence("log", 1, recent(allocated="37.00"))]
+    )
+    finding.fixes = [Fix("Mentions nvidia-smi."), Fix("Ask the front desk.", id="other-processes")]
+    annotate(finding)
+    assert [fix.text for fix in finding.fixes] == ["Ask the front desk.", "Mentions nvidia-smi."]

@@ -5,9 +5,12 @@ import shlex
 import faultbook
 import psutil
 import pytest
-from constructed_gpus import card, installed
+from constructed_gpus import LOST, card, installed
 from faultbook.children import Reading
 from faultbook.classes.memory import checks as memory
+from faultbook.options import resolve
+from faultbook.probes import rejudge
+from faultbook.records.checks import Checks
 from faultbook.workers import cgroups
 from faultbook.workers import memory as worker
 from hypothesis import given
@@ -17,15 +20,16 @@ from support import confined, unavailable
 GIB = 1 << 30
 
 
-def judged(available=100 * GIB, cgroup=None, host_kills=0, gpus=(), ranks=1, model_bytes=0):
+def judged(available=100 * GIB, cgroup=None, host_kills=0, gpus=(), **options):
     host = {"total_bytes": 128 * GIB, "available_bytes": available, "shared_bytes": 0, "swap_bytes": 0}
     found = {"host": host, "host_oom_kills": host_kills, "cgroup": cgroup, "gpus": gpus, "no_gpu": "no GPU"}
-    checks = memory.judge(Reading(host="constructed", readings=found), {"ranks": ranks, "model_bytes": model_bytes})
+    checks = memory.judge(Reading(host="constructed", readings=found), resolve(memory.OPTIONS, options))
     return {check.id.removeprefix("memory."): check for check in checks}
 
 
 def limited(limit, held, kills=0, high=None):
     level = {"path": "/job", "limit_bytes": limit, "high_bytes": high, "held_bytes": held, "oom_kills": kills}
+    level |= {"usage_bytes": held, "peak_bytes": None}
     return {**level, "version": 2, "room_bytes": limit - held, "levels": [level]}
 
 
@@ -64,16 +68,19 @@ def test_the_fixes_are_computed_and_ask_for_no_more_than_the_host_has():
     assert "--mem" not in advice(8)
 
 
-@given(st.integers(1, 64), st.integers(0, 1 << 40))
+@given(st.integers(1, 64), st.integers(1 << 20, 1 << 40))
 def test_the_sliders_give_what_a_new_measurement_would(ranks, model_bytes):
     values = {"ranks": ranks, "model_bytes": model_bytes}
-    assert memory.reconsider(list(judged().values()), values) == list(judged(**values).values())
+    assert memory.reconsider(list(judged().values()), resolve(memory.OPTIONS, values)) == list(
+        judged(**values).values()
+    )
 
 
 def test_only_kills_in_this_cgroup_warn():
     assert judged(cgroup=limited(8 * GIB, GIB, kills=2), host_kills=5)["oom_kills"].status == "warn"
     others = judged(cgroup=limited(8 * GIB, GIB), host_kills=5)["oom_kills"]
     assert (others.status, "5 OOM kills" in others.summary) == ("pass", True)
+    assert judged(host_kills=3)["oom_kills"].status == "not_measured"
     assert judged(host_kills=None)["oom_kills"].status == "not_measured"
 
 
@@ -94,9 +101,44 @@ def test_gpu_memory_by_process(monkeypatch):
 
 def test_a_worker_that_did_not_finish_stays_unmeasured_under_the_sliders():
     checks = memory.judge(Reading(host="h", problem="no answer"), {})
-    assert {check.status for check in memory.reconsider(checks, {"ranks": 2, "model_bytes": 1})} == {"not_measured"}
+    assert {check.status for check in memory.reconsider(checks, {"ranks": 2, "model_bytes": GIB})} == {"not_measured"}
 
 
-def test_a_bad_size_is_refused():
-    with pytest.raises(faultbook.FaultbookError, match="large"):
-        faultbook.probe("memory", model_bytes="large")
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"model_bytes": "large"}, "large"),
+        ({"model_bytes": "70B"}, "--model-params 70B"),
+        ({"model_bytes": "1.5B"}, "B stands for bytes"),
+        ({"model_params": "70"}, "such as 70B"),
+        ({"model_params": "70GB"}, "such as 70B"),
+        ({"model_params": "7B", "model_bytes": "14G"}, "not both"),
+    ],
+)
+def test_a_size_that_cannot_be_a_model_is_refused(options, words):
+    with pytest.raises(faultbook.FaultbookError, match=words):
+        faultbook.probe("memory", **options)
+
+
+@pytest.mark.parametrize(
+    ("params", "dtype", "size", "status"),
+    [("70B", "bf16", 140e9, "fail"), ("70b", "int4", 35e9, "pass"), (350_000_000, None, 1.4e9, "pass")],
+)
+def test_a_model_by_its_parameters(params, dtype, size, status):
+    check = judged(model_params=params, dtype=dtype)["model_load"]
+    assert (check.measured["model_bytes"], check.status) == (size, status)
+
+
+def test_preflights_results_take_a_model_and_a_new_one_replaces_the_saved():
+    saved = Checks(checks=[check for name, check in judged().items() if name != "model_load"], probe="preflight")
+    first = rejudge("memory", saved, {"ranks": 8, "model_bytes": "14G"})
+    second = rejudge("memory", first, {"model_params": "1B"})
+    loads = [(result.checks[-1].status, result.checks[-1].measured["needed_bytes"]) for result in (first, second)]
+    assert loads == [("fail", 112 * GIB), ("pass", 32e9)]
+
+
+def test_a_lost_card_is_not_an_empty_one(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with installed([card(), card(error=LOST)]):
+        check = judged(gpus=worker.read()["gpus"])["gpu"]
+    assert (check.status, "No answer from GPU 1" in check.summary) == ("not_measured", True)

@@ -1,5 +1,8 @@
 """On constructed cards: see constructed_gpus.py."""
 
+import os
+from unittest import mock
+
 import pynvml
 import pytest
 from constructed_gpus import GIB, LOST, NO_PERMISSION, card, installed
@@ -32,7 +35,7 @@ def idle(cards):
     ],
 )
 def test_cuda_visible_devices(setting, expected):
-    gpus = [{"index": index, "uuid": uuid} for index, uuid in enumerate(("GPU-aa", "GPU-ab", "GPU-cc"))]
+    gpus = [{"index": index, "uuid": uuid, "error": None} for index, uuid in enumerate(("GPU-aa", "GPU-ab", "GPU-cc"))]
     assert devices.visible(gpus, setting) == expected
 
 
@@ -54,8 +57,21 @@ def test_ordinals_follow_the_setting(monkeypatch):
     assert idle([card(used=GIB), card(), card()]) == ([(0, 2), (1, 1)], "")
 
 
-@pytest.mark.parametrize("other", [card(Name=b"Another", used=GIB), card(error=LOST)])
-def test_no_ordinal_is_offered_that_could_be_a_busy_card(monkeypatch, other):
+@pytest.mark.parametrize("setting", [None, "0,1,2", "GPU-00000000,GPU-10000000,GPU-20000000"])
+@pytest.mark.parametrize("lost", [card(error=LOST), card(error=999), card(fails={"Temperature": LOST})])
+def test_the_cards_beside_a_lost_one_are_offered_and_it_is_hidden_from_cuda(setting, lost):
+    with (
+        mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": setting} if setting else {}),
+        installed([card(), lost, card()]),
+    ):
+        found = devices.use_idle_gpus()
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-00000000,GPU-20000000"
+    assert [(gpu["ordinal"], gpu["index"]) for gpu in found["idle"]] == [(0, 0), (1, 2)]
+    assert found["why"].startswith("GPU 1 is lost")
+
+
+def test_no_ordinal_is_offered_that_could_be_a_busy_card(monkeypatch):
+    other = card(Name=b"Another", used=GIB)
     assert idle([card(), other])[0] == []
     monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     assert idle([card(), other])[0] == [(0, 0)]

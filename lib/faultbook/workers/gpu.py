@@ -57,7 +57,7 @@ def _health(library: devices.Nvml, handle: Any) -> dict[str, Any]:
 
 def _survey(library: devices.Nvml) -> dict[str, Any]:
     cards, setting = devices.cards(library), os.environ.get("CUDA_VISIBLE_DEVICES")
-    handles = {card["index"]: library.get("HandleByIndex", card["index"]) for card in cards if "error" not in card}
+    handles = {card["index"]: library.get("HandleByIndex", card["index"]) for card in cards if not card["error"]}
     for index, handle in handles.items():
         cards[index].update(_health(library, handle))
         cards[index]["p2p"] = [

@@ -17,7 +17,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 import torch.distributed as dist
 
-from .devices import idle_gpus
+from .devices import use_idle_gpus
 from .forks import STOP_SIGNALS, Fork, Say
 
 _PR_SET_PDEATHSIG = 1
@@ -81,7 +81,7 @@ def _ending(returncode: int) -> str:
 
 def usable_gpus() -> tuple[list[int], str]:
     """The ordinals of the idle GPUs, and why any are left out."""
-    found = idle_gpus()
+    found = use_idle_gpus()
     if found["idle"] and not (torch.version.cuda and dist.is_nccl_available()):
         return [], f"torch {torch.__version__} was built without NCCL"
     return [gpu["ordinal"] for gpu in found["idle"]], found["why"]

@@ -13,6 +13,7 @@ from faultbook.options import resolve
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.views import figures, html, text
 from faultbook.views.blocks import Details, Picture
+from faultbook.workers import shm as shm_worker
 from support import cli, with_shm
 
 
@@ -32,19 +33,20 @@ def folded(blocks):
 
 
 def test_shm_keeps_the_fixes_within_reach_when_this_machine_passes(tmp_path):
-    result = saved(tmp_path, "shm", "--ranks", 4)
+    result = saved(tmp_path, "shm", "--ranks", 4, "--nccl-version", "2.18.1")
     blocks = shm.from_probe(result.checks, None)
     assert titles(blocks)[0] == "The job's need, up to 384 MiB, fits in the 1 GiB that is free"
-    for word in ("--shm-size=1g", "shm_size: 1gb", "sizeLimit: 1Gi", "run_options", "Apptainer"):
+    for word in ("--shm-size=8g", "shm_size: 8gb", "sizeLimit: 8Gi", "run_options", "Apptainer"):
         assert word in folded(blocks)
     crowded = shm.from_probe(shm_probe.reconsider(result.checks, result.options | {"workers": 8}), None)
     assert titles(crowded[:1]) == ["The job needs at least 2.21 GiB, and only 1 GiB is free"]
 
 
-def test_shm_draws_every_gpu():
+def test_shm_draws_every_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     points = [{"bytes": size, "pinned_bytes_per_s": 24e9, "pageable_bytes_per_s": 9e9} for size in (4096, 1 << 20)]
-    pinned = {"gpus": [{"index": index, "points": points} for index in range(16)], "why": ""}
-    reading = Reading(host="node7", readings={"total_bytes": 1 << 40, "free_bytes": 1 << 40, "pinned": pinned})
+    pinned = [{"index": index, "name": "Constructed", "points": points, "error": ""} for index in range(16)]
+    reading = Reading(host="node7", readings=shm_worker.read("/nowhere") | {"pinned": pinned})
     checks = shm_probe.judge(reading, resolve(shm_probe.OPTIONS, {}))
     assert titles(shm.from_probe(checks[2:], None)) == ["Pinned memory reaches the slowest GPU at 24 GB/s"]
 

@@ -1,13 +1,15 @@
 """The figures of torch's out-of-memory message, and what they say: fragmentation, neighbours or real need."""
 
 import re
-from typing import Any
+from typing import TypedDict
+
+from msgspec import structs
 
 from faultbook.records.base import Fix
 from faultbook.records.diagnosis import Finding
-from faultbook.units import GIB, MIB, parse_size, size_text
+from faultbook.units import GIB, MIB, listed, parse_size, size_text
 
-_SIZE = r"(\d{1,15}(?:\.\d+)? (?:bytes|[KMGT]iB))"
+_SIZE = r"(\d{1,15}(?: bytes|(?:\.\d+)? [KMGT]iB))"
 _START = re.compile(r"Tried to allocate|Allocation on device")
 # Each figure as torch words it: from 2.1, before 2.1, and with the cudaMallocAsync backend.
 _WORDINGS = {
@@ -21,61 +23,64 @@ _WORDINGS = {
     "process": ("this process has {} memory in use",),
 }
 _CONTEXT_BYTES = 2 * GIB  # what a CUDA context, libraries and NCCL may hold beside the allocator without surprise
-_FRAGMENTED_SHARE = 0.05  # some cache is always left over: below this share, packing it better only delays the failure
+# A healthy job leaves some cache unused. Below both of these, packing it better only delays the failure.
+_NOTABLE_SHARE, _NOTABLE_BYTES = 0.05, GIB
 
-# For each verdict, how to know the catalogue's fix for it, and the fix where the catalogue has none.
+# The fix to put first for each verdict. Where the catalogue has one with the same id, that one is taken.
 _FIXES = {
-    "oversized": (
-        "shape",
-        Fix("Check the shape of the tensor made at the traceback's last line: a broadcast, or one very long sample."),
+    "oversized": Fix(
+        "Check the shape of the tensor made at the traceback's last line: a broadcast, or one very long sample.",
+        id="tensor-shape",
     ),
-    "capped": (
-        "memory_fraction",
-        Fix("Raise or remove the cap that `torch.cuda.set_per_process_memory_fraction` sets."),
-    ),
-    "outside": (
-        "nvidia-smi|other process",
-        Fix(
-            "See who else holds this GPU. Ranks that skip `torch.cuda.set_device(local_rank)`, or load a checkpoint "
-            "without `map_location`, all land on GPU 0.",
-            "faultbook probe memory",
-        ),
-    ),
-    "fragmentation": (
-        "expandable_segments",
-        Fix(
-            "Let the allocator grow its segments, so that free pieces join up.",
-            "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
-        ),
-    ),
-    "need": (
-        "batch",
-        Fix("Lower the batch size and accumulate gradients, checkpoint activations, or shard the model (FSDP, ZeRO)."),
+    "capped": Fix("Raise or remove the cap that `torch.cuda.set_per_process_memory_fraction` sets.", id="memory-cap"),
+    "outside": Fix("See who else holds this GPU.", "faultbook probe memory", id="other-processes"),
+    "fragmentation": Fix(
+        "Let the allocator grow its segments, so that free pieces join up.",
+        "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+        id="expandable-segments",
     ),
 }
 _SPLIT_LESS = Fix(
     "Stop the allocator from splitting large blocks (`expandable_segments` needs torch 2.1).",
     "export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128",
+    id="expandable-segments",
 )
+
+
+class OomFigures(TypedDict):
+    """Allocated, unallocated, other processes, overhead and free add up to the total."""
+
+    gpu: int | None
+    requested_bytes: int
+    total_bytes: int
+    allowed_bytes: int | None
+    allocated_bytes: int
+    unallocated_bytes: int
+    other_processes_bytes: int | None  # None where the message does not list processes
+    other_pids: list[int]  # the largest first
+    overhead_bytes: int  # with other processes, where the message does not list them
+    free_bytes: int
 
 
 def _bytes(text: str) -> int:
     return parse_size(text.removesuffix("ytes"))
 
 
-def _other_processes(message: str, reserved: int, own: int | None) -> int | None:
-    held = sorted(map(_bytes, re.findall(rf"Process \d+ has {_SIZE} memory in use", message)))
+def _other_processes(message: str, reserved: int, own: int | None) -> list[tuple[int, int]] | None:
+    """The bytes and the id of each, the smallest first. None if the message does not tell."""
+    listing = re.findall(rf"Process (\d{{1,10}}) has {_SIZE} memory in use", message)
+    held = sorted((_bytes(size), int(pid)) for pid, size in listing)
     if own is None:
         # In a container torch does not recognise its own process id, and lists itself among the others.
-        candidates = [size for size in held if size >= reserved * 0.99]
+        candidates = [process for process in held if process[0] >= reserved * 0.99]
         if not candidates:
             return None
         held.remove(candidates[0])
-    return sum(held)
+    return held
 
 
-def figures(message: str) -> dict[str, Any] | None:
-    """The sizes in one message, or None if it was cut before them. The five parts of the card add up to its total."""
+def figures(message: str) -> OomFigures | None:
+    """The sizes in one message, or None if it was cut before them."""
     message = " ".join(message.split())
     found: dict[str, int] = {}
     for name, wordings in _WORDINGS.items():
@@ -85,10 +90,13 @@ def figures(message: str) -> dict[str, Any] | None:
         found["requested"] = 1 << 60
     if not (found.keys() >= {"requested", "total", "free", "allocated"} and found["total"]):
         return None
+    if "is allocated by PyTorch" in message and "unallocated" not in found:  # cut before its last figure
+        return None
     allocated = found["allocated"]
     unallocated = found.get("unallocated", max(found.get("reserved", 0) - allocated, 0))
     outside = max(found["total"] - found["free"] - allocated - unallocated, 0)
-    others = _other_processes(message, allocated + unallocated, found.get("process"))
+    processes = _other_processes(message, allocated + unallocated, found.get("process"))
+    others = None if processes is None else sum(size for size, _ in processes)
     gpu = re.search(r"(?:GPU|on device) (\d{1,4})\b", message)
     return {
         "gpu": int(gpu[1]) if gpu else None,
@@ -98,12 +106,13 @@ def figures(message: str) -> dict[str, Any] | None:
         "allocated_bytes": allocated,
         "unallocated_bytes": unallocated,
         "other_processes_bytes": None if others is None else min(others, outside),
-        "overhead_bytes": outside - min(others or 0, outside),  # with other processes, where the message omits them
+        "other_pids": [pid for _, pid in reversed(processes or ())],
+        "overhead_bytes": outside - min(others or 0, outside),
         "free_bytes": found["free"],
     }
 
 
-def verdict(sizes: dict[str, Any]) -> tuple[str, str]:
+def verdict(sizes: OomFigures) -> tuple[str, str]:
     """Why the request failed: a word, and a sentence with the figures."""
     requested, total, free = sizes["requested_bytes"], sizes["total_bytes"], sizes["free_bytes"]
     allocated, unallocated, allowed = sizes["allocated_bytes"], sizes["unallocated_bytes"], sizes["allowed_bytes"]
@@ -118,31 +127,45 @@ def verdict(sizes: dict[str, Any]) -> tuple[str, str]:
             f"{size_text(free)} was free just after the request for {asked} failed, so the figures do not explain it: "
             "another process may have let go meanwhile, or the host ran short (Windows, WSL)."
         )
-    held_outside = others + max(overhead - _CONTEXT_BYTES, 0)
-    if held_outside >= max(0.15 * total, unallocated) and held_outside + unallocated + free >= requested:
-        if others >= overhead:
-            return "outside", f"Other processes held {size_text(others)} of the GPU's {card}. Without them it fits."
-        who = "libraries such as NCCL" + (", or other processes" if sizes["other_processes_bytes"] is None else "")
-        return "outside", f"{size_text(overhead)} of the GPU's {card} was held outside PyTorch's allocator: by {who}."
-    if unallocated + free >= requested and unallocated >= _FRAGMENTED_SHARE * total:
-        return "fragmentation", (
-            f"Fragmentation: {size_text(unallocated)} was reserved but unused, in pieces too small for {asked}."
-        )
-    return "need", (
-        f"Real need, not fragmentation: tensors held {size_text(allocated)} of {card} and asked for {asked} more, "
-        f"with {size_text(unallocated + free)} unused."
+    notable, unused = min(_NOTABLE_SHARE * total, _NOTABLE_BYTES), unallocated + free
+    pids = f"process{'es' * (len(sizes['other_pids']) > 1)} {listed(sizes['other_pids'], 3)}"
+    neighbours = f"Other processes held {size_text(others)} of the GPU's {card} ({pids})." if others else ""
+    unnamed = sizes["other_processes_bytes"] is None
+    outsiders = (
+        f"{size_text(overhead)} of the GPU's {card} was held outside PyTorch's allocator:"
+        f" by libraries such as NCCL{', or other processes' * unnamed}."
     )
+    excess = max(overhead - _CONTEXT_BYTES, 0)
+    if others >= max(notable, unallocated, excess) and others + unused >= requested:
+        word, sentences = "outside", [neighbours, f"Without them the request for {asked} fits."]
+    elif others + excess >= max(0.15 * total, unallocated) and others + excess + unused >= requested:
+        word, sentences = "outside", [outsiders, neighbours]
+    elif unused >= requested and unallocated >= notable:
+        word = "fragmentation"
+        first = f"Fragmentation: {size_text(unallocated)} was reserved but unused, in pieces too small for {asked}."
+        sentences = [first, neighbours, outsiders if excess >= notable else ""]
+    else:
+        word = "need"
+        held = f"tensors held {size_text(allocated)} of {card} and asked for {asked} more"
+        first = f"Real need, not fragmentation: {held}, with {size_text(unused)} unused."
+        if unused >= requested:
+            first = (
+                f"Little room was left: {held}. The {size_text(unused)} that was unused would cover that, so"
+                " fragmentation played a part, but curing it gains no more than that."
+            )
+        sentences = [first, neighbours, outsiders if excess >= notable else ""]
+    return word, " ".join(filter(None, sentences))
 
 
 def _fitting_first(fixes: list[Fix], word: str, before_2_1: bool) -> list[Fix]:
     if word not in _FIXES:
         return fixes
-    pattern, fallback = _FIXES[word]
-    fitting = [fix for fix in fixes if re.search(pattern, fix.text + fix.code)]
+    wanted = _FIXES[word]
+    first = next((fix for fix in fixes if fix.id == wanted.id and not fix.when), wanted)
     if word == "fragmentation" and before_2_1:
-        return [_SPLIT_LESS, *(fix for fix in fixes if fix not in fitting)]
-    first = fitting[0] if fitting else fallback
-    return [first, *(fix for fix in fixes if fix != first)]
+        first = _SPLIT_LESS
+    # As a fix for this verdict it stays ahead of those that the signature brings.
+    return [structs.replace(first, when={"verdict": word}), *(fix for fix in fixes if fix.id != wanted.id)]
 
 
 def annotate(finding: Finding) -> None:

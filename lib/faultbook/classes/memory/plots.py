@@ -124,7 +124,7 @@ def _gpus(check: Check) -> list[Block]:
         for p in processes
     ]
     picture = Picture(
-        "Nobody holds GPU memory" if check.status == "pass" else title, draw, caption, 1.4 + 0.3 * len(gpus)
+        title if check.status == "warn" else "Nobody holds GPU memory", draw, caption, 1.4 + 0.3 * len(gpus)
     )
     return [picture, *([Table(["GPU", "Process", "Name", "Memory"], lines[:_MOST_PROCESSES])] if lines else [])]
 

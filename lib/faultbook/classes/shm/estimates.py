@@ -5,15 +5,46 @@ import re
 from msgspec import Struct
 
 from faultbook.errors import FaultbookError
-from faultbook.units import GIB, MIB
+from faultbook.units import GIB
 
 Version = tuple[int, int]
 
 # One direction of one channel: NCCL's LL, LL128 and Simple buffers, and a page of header at each end.
 CONNECTION_BYTES = 524_288 + 4_915_200 + 4_194_304 + 2 * 4096
-PROXY_BYTES = 4 * MIB  # for each rank, whatever the transport
+# The size of `ncclProxyOpsPool` from each release on. Each rank keeps one in /dev/shm.
+_POOL_BYTES: dict[Version, int] = {
+    (2, 0): 4_194_656,
+    (2, 20): 5_767_520,
+    (2, 21): 7_340_384,
+    (2, 23): 10_486_112,
+    (2, 24): 14_156_128,
+    (2, 25): 31_850_880,
+    (2, 26): 33_030_528,
+    (2, 28): 34_210_176,
+}
+# From here on a rank makes its pool only when it first uses the network, unless NCCL_CUMEM_ENABLE or
+# NCCL_RUNTIME_CONNECT is 0.
+LATE_POOL_FROM: Version = (2, 22)
 # From here on the buffers go to cuMem host memory, unless the driver is old or the container forbids NUMA calls.
 CUMEM_FROM: Version = (2, 24)
+# The NCCL that the last wheel of each release of torch requires.
+NCCL_OF_TORCH = {
+    (2, 0): "2.14.3",
+    (2, 1): "2.18.1",
+    (2, 2): "2.19.3",
+    (2, 3): "2.20.5",
+    (2, 4): "2.20.5",
+    (2, 5): "2.21.5",
+    (2, 6): "2.21.5",
+    (2, 7): "2.26.2",
+    (2, 8): "2.27.3",
+    (2, 9): "2.27.5",
+    (2, 10): "2.27.5",
+    (2, 11): "2.28.9",
+    (2, 12): "2.29.7",
+    (2, 13): "2.29.7",
+}
+_LEAST_REQUEST = 8 * GIB  # the size in the catalogue's fixes, so that a page shows one size
 
 
 class ShmNeed(Struct, frozen=True):
@@ -41,17 +72,31 @@ def parse_nccl_version(text: str) -> Version | None:
     return int(match[1]), int(match[2])
 
 
+def pool_bytes(version: Version | None) -> int:
+    """The largest where the version is unknown."""
+    return max((size for since, size in _POOL_BYTES.items() if version is None or since <= version), default=0)
+
+
 def shm_need(
-    *, ranks: int, version: Version | None, transport: str, workers: int, prefetch: int, batch_bytes: int
+    *,
+    ranks: int,
+    version: Version | None,
+    transport: str,
+    workers: int,
+    prefetch: int,
+    batch_bytes: int,
+    nodes: int | None = None,
 ) -> ShmNeed:
-    """For one process group and one DataLoader on each rank. An unknown version or transport counts in full."""
+    """For one process group and one DataLoader on each rank. What is unknown counts in full."""
     ring = ranks if ranks > 1 and transport not in ("p2p", "net") else 0
     ring_and_tree = min(3 * ranks - 2, ranks * (ranks - 1)) if ring else 0
     if version and version >= CUMEM_FROM:
         ring = 0
+    pools = ranks * pool_bytes(version)
+    may_skip_pools = version and version >= LATE_POOL_FROM and nodes == 1 and transport != "net"
     return ShmNeed(
-        nccl_bytes=2 * ring * CONNECTION_BYTES + ranks * PROXY_BYTES,
-        nccl_ample_bytes=4 * ring_and_tree * CONNECTION_BYTES + ranks * PROXY_BYTES,
+        nccl_bytes=2 * ring * CONNECTION_BYTES + (0 if may_skip_pools else pools),
+        nccl_ample_bytes=4 * ring_and_tree * CONNECTION_BYTES + pools,
         # The batches in flight, and the one that the rank is using.
         loader_bytes=ranks * (workers * prefetch + 1) * batch_bytes if workers else 0,
     )
@@ -59,7 +104,7 @@ def shm_need(
 
 def shm_to_request(need: ShmNeed, used_bytes: int) -> int:
     """Whole GiB, with room for a second process group and loader. A tmpfs takes no memory until it is filled."""
-    return -(-(2 * need.ample + used_bytes) // GIB) * GIB
+    return max(-(-(2 * need.ample + used_bytes) // GIB) * GIB, _LEAST_REQUEST)
 
 
 def ray_shm_to_request(job_bytes: int, memory_bytes: int) -> int:

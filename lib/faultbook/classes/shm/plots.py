@@ -38,12 +38,10 @@ def _capacity(check: Check) -> Picture:
         axes.invert_yaxis()
         figure.legend(loc="outside right center")
 
-    if free < least:
-        title = f"The job needs at least {size_text(least)}, and only {size_text(free)} is free"
-    elif free < ample:
-        title = f"The job may need up to {size_text(ample)}, and only {size_text(free)} is free"
-    else:
-        title = f"The job's need, up to {size_text(ample)}, fits in the {size_text(free)} that is free"
+    title = {
+        "fail": f"The job needs at least {size_text(least)}, and only {size_text(free)} is free",
+        "pass": f"The job's need, up to {size_text(ample)}, fits in the {size_text(free)} that is free",
+    }.get(check.status, f"The job may need up to {size_text(ample)}, and {size_text(free)} is free")
     caption = "Healthy: the need ends left of the dashed line. Docker and Kubernetes give 64 MiB by default."
     return Picture(title, draw, caption, height=2.3)
 
