@@ -8,12 +8,14 @@ import ctypes
 from unittest import mock
 
 import pynvml
-from faultbook.children import Reading
+from faultbook.children import Place, Reading
 from faultbook.classes.gpu import checks as gpu_probe
 from faultbook.options import resolve
+from faultbook.workers import devices
 from faultbook.workers import gpu as gpu_worker
 
 GIB = 1 << 30
+HOST = "constructed-not-a-real-host"
 NOT_SUPPORTED, NO_PERMISSION, INSUFFICIENT_SIZE, LOST = 3, 4, 7, 15
 BUILD = {
     "torch": "2.8.0+cu128",
@@ -64,6 +66,7 @@ def _plain(argument):
 class Driver:
     def __init__(self, cards, start=0, cuda=12080):
         self.cards, self.start, self.cuda = cards, start, cuda
+        self.calls = [0] * len(cards)
 
     def __getattr__(self, name):
         return lambda *arguments: self._call(name.partition("_")[0], arguments) or 0
@@ -82,6 +85,9 @@ class Driver:
             return 0
         index, name = _plain(arguments[0]), name.removeprefix("nvmlDeviceGet")
         answers = {"UUID": b"GPU-%d0000000" % index, **self.cards[index]}
+        self.calls[index] += 1
+        if self.calls[index] > answers.get("lost_after", self.calls[index]):
+            return LOST
         if "error" in answers:
             return answers["error"]
         if name in answers.get("fails", {}):
@@ -119,20 +125,34 @@ def exercise(flops=600e12, rate=50e9, wrong=0):
     return {
         "matmul": {"wrong": wrong, "flops": flops},
         "copy": {"wrong": 0, "to_gpu_bytes_per_s": rate, "from_gpu_bytes_per_s": rate},
-        "loaded": {},
     }
 
 
-def checks(cards, exercises=None, build=BUILD, xids=(), torch_problem="", options=None, **more):
-    """The gpu probe's checks for these cards, by id."""
-    log = {"source": "the kernel log", "xids": list(xids)}
-    with installed(cards, **more), mock.patch.object(gpu_worker.xids, "kernel_log", lambda path: log):
-        found = gpu_worker.read(None)
-    found |= {"torch_problem": torch_problem} | ({"build": build} if build else {})
-    for index in found.get("idle", ()) if build and build["torch_cuda"] else ():
-        found["gpus"][index]["exercise"] = (exercises or {}).get(index, exercise())
-    reading = Reading(host="constructed-not-a-real-host", readings=found)
-    return {check.id: check for check in gpu_probe.judge(reading, resolve(gpu_probe.OPTIONS, options or {}))}
+def xid_line(code, bus="10", rest="pid=1"):
+    return f"NVRM: Xid (PCI:0000:{bus}:00): {code}, {rest}"
+
+
+def checks(cards, exercises=None, build=BUILD, xids=(), torch_problem="", options=None, reach_s=None, **more):
+    """The gpu probe's checks for these cards, by id. `xids` are lines of the kernel log, each with its age."""
+
+    def run_worker(name, arguments, **_):
+        if name == "gpu":
+            ring = {"error": "", "lines": list(xids), "reach_s": reach_s}
+            with installed(cards, **more), mock.patch.object(gpu_worker, "ring_buffer", lambda: ring):
+                return Reading(host=HOST, readings=gpu_worker.read(**arguments))
+        tested = [index for index, _ in arguments["gpus"]] if build and build["torch_cuda"] else []
+        results = {index: (exercises or {}).get(index, exercise()) for index in tested}
+        with installed(cards):
+            library = devices.Nvml(pynvml)
+            for index in (index for index in tested if "matmul" in results[index]):
+                load = gpu_worker.under_load(library, library.handle(index)) | results[index].get("loaded", {})
+                results[index] = results[index] | {"loaded": load}
+        messages = [{"index": index, "exercise": result} for index, result in results.items() if result]
+        return Reading(host=HOST, messages=[{"build": build}] * bool(build) + messages, problem=torch_problem)
+
+    values = resolve(gpu_probe.OPTIONS, options or {})
+    with mock.patch.object(gpu_probe, "run_worker", run_worker):
+        return {check.id: check for check in gpu_probe.judge(gpu_probe.read(values, Place(), None), values)}
 
 
 def eight_with_faults():
@@ -142,5 +162,5 @@ def eight_with_faults():
     cards[5] = card(CurrPcieLinkWidth=8)
     cards[6] = card(NvLinkState=lambda link: None if link >= 18 else int(link > 1))
     cards[7] = card(used=61 * GIB, processes=[(4242, 60 * GIB)])
-    xid = {"bus": "0000:13:00", "xid": 48, "count": 2, "text": "constructed", "age_s": 5400}
-    return checks(cards, {1: exercise(flops=270e12), 5: exercise(rate=25e9)}, xids=[xid], options={"ranks": 8})
+    xid = (xid_line(48, "13"), 5400)
+    return checks(cards, {1: exercise(flops=270e12), 5: exercise(rate=25e9)}, xids=[xid] * 2, options={"ranks": 8})

@@ -14,7 +14,9 @@ from support import unavailable
 def found():
     if not shutil.which("nvidia-smi"):
         unavailable("needs nvidia-smi")
-    return gpu.read(None)
+    survey = gpu.read(False)
+    health = {each["index"]: each for each in survey["health"]}
+    return survey | {"gpus": [card | health.get(card["index"], {}) for card in survey["cards"]]}
 
 
 def smi(field):

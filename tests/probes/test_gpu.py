@@ -1,6 +1,10 @@
 """Judgements on CONSTRUCTED readings (see constructed_gpus.py), and the real command where no GPU is visible."""
 
+import copy
 import gzip
+import json
+import lzma
+import re
 from unittest import mock
 
 import faultbook
@@ -15,14 +19,16 @@ from constructed_gpus import (
     consumer_card,
     eight_with_faults,
     exercise,
-    installed,
+    xid_line,
 )
+from faultbook.causes.catalogue import load_catalogue
 from faultbook.children import Reading
 from faultbook.classes.gpu import checks as gpu
+from faultbook.classes.gpu import xids
+from faultbook.probes import rejudge
 from faultbook.records.checks import Checks
 from faultbook.workers import gpu as worker
-from faultbook.workers import xids
-from support import assert_refused, checks_of, cli
+from support import assert_refused, checks_of, cli, confined
 
 # Written in the driver's format.
 LOG = """\
@@ -59,26 +65,83 @@ def test_a_worker_that_did_not_finish_gives_its_reason():
     assert {(check.status, check.summary) for check in found} == {("not_measured", "No answer within 60 s.")}
 
 
-def test_a_deadline_in_the_test_loses_only_the_gpus_not_yet_done(monkeypatch):
-    with installed([card(), card(used=GIB), card()]):
-        survey = Reading(host="constructed", readings=worker.read(None))
-    messages = [{"build": BUILD}, {"index": 0, "exercise": exercise()}]
-    run = mock.Mock(side_effect=[survey, Reading(host="constructed", messages=messages, problem="no answer")])
-    monkeypatch.setattr(gpu, "run_worker", run)
-    found = {check.id: check for check in faultbook.probe("gpu").checks}
-    assert run.call_args.args[1]["gpus"] == [(0, "GPU-00000000"), (2, "GPU-20000000")]
+def test_a_deadline_in_the_test_loses_only_the_gpus_not_yet_done():
+    found = checks([card(), card(used=GIB), card()], {2: {}}, torch_problem="no answer")
     assert [row["status"] for row in found["gpu.matmul"].measured["gpus"]] == ["pass", "not_measured", "not_measured"]
     assert "GPU 2 was not tested: no answer" in found["gpu.matmul"].summary
 
 
 def test_the_driver_is_compared_with_torch_on_a_mig_instance(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1")
-    with installed([card(MigMode=(1, 1))]):
-        survey = Reading(host="constructed", readings=worker.read(None))
-    run = mock.Mock(side_effect=[survey, Reading(host="constructed", messages=[{"build": BUILD}])])
-    monkeypatch.setattr(gpu, "run_worker", run)
-    assert faultbook.probe("gpu").checks[0].status == "pass"
-    assert run.call_args.args[1]["gpus"] == []
+    found = checks([card(MigMode=(1, 1))])
+    assert (found["gpu.driver"].status, found["gpu.matmul"].status) == ("pass", "not_measured")
+
+
+@pytest.mark.parametrize("setting", [None, ",".join(f"GPU-{index}0000000" for index in range(8))])
+@pytest.mark.parametrize(
+    "lost",
+    [
+        card(error=LOST),
+        card(error=999),
+        card(fails={"TotalEccErrors": LOST}),
+        *(card(lost_after=n) for n in (3, 15, 60, 75)),
+    ],
+)
+def test_a_lost_card_fails_whenever_it_goes_and_the_others_are_tested(monkeypatch, setting, lost):
+    if setting:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    found = checks([card()] * 3 + [lost] + [card()] * 4, options={"ranks": 8})
+    assert faults(found) == {"gpu.devices": "fail"}
+    assert found["gpu.devices"].summary.startswith("GPU 3 is lost")
+    assert [row["index"] for row in found["gpu.matmul"].measured["gpus"] if row["status"] == "pass"] == [
+        0,
+        1,
+        2,
+        4,
+        5,
+        6,
+        7,
+    ]
+
+
+def test_a_card_that_is_lost_under_load():
+    found = checks([card()] * 2, {1: {"error": "the GPU was lost under load", "lost": True}})
+    assert found["gpu.devices"].measured["lost"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("lacking", "name"),
+    [
+        ("TotalEccErrors", "gpu.ecc"),
+        ("RemappedRows", "gpu.remapped_rows"),
+        ("CurrentClocksEventReasons", "gpu.throttling"),
+    ],
+)
+def test_a_card_that_does_not_tell_what_its_twin_tells_is_no_pass(lacking, name):
+    found = checks([card(), card(**{lacking: None})])
+    assert found[name].status == "not_measured"
+    assert name in objections(found)[0]
+
+
+def test_links_that_a_model_does_not_have_are_reported_as_inactive_and_are_no_fault():
+    assert faults(checks([card(NvLinkState=lambda link: int(link < 12))] * 8)) == {}
+    assert checks([card(NvLinkState=0, P2PStatus=5)] * 4)["gpu.nvlink"].status == "not_measured"
+
+
+def test_peer_access_that_the_driver_does_not_know_is_no_pass():
+    assert checks([card(P2PStatus=6)] * 2)["gpu.p2p"].status == "not_measured"
+
+
+def test_nvml_that_hangs_fails_and_the_kernel_log_is_still_judged(monkeypatch):
+    sent = []
+    monkeypatch.setattr(worker, "emit", lambda readings: sent.append(copy.deepcopy(readings)))
+    monkeypatch.setattr(worker, "_on_the_bus", lambda: True)
+    checks([card()], xids=[(xid_line(119), 60)])
+    monkeypatch.setattr(gpu, "run_worker", lambda *_, **__: Reading(host="h", readings=sent[0]))
+    assert faults({check.id: check for check in faultbook.probe("gpu").checks}) == {
+        "gpu.driver": "fail",
+        "gpu.xid": "fail",
+    }
 
 
 def test_eight_healthy_cards_pass_everything():
@@ -93,7 +156,7 @@ def test_one_card_passes_a_gate_with_no_claim_about_its_links():
 
 def test_a_card_that_the_job_may_not_open_is_no_fault(monkeypatch):
     refused = card(error=NO_PERMISSION)
-    xid = {"bus": "0000:10:00", "xid": 79, "count": 1, "text": "", "age_s": 60}
+    xid = (xid_line(79), 60)
     assert {check.status for check in checks([refused]).values()} == {"not_measured"}
     assert faults(checks([refused, card()], xids=[xid])) == {"gpu.xid": "warn"}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1")
@@ -102,7 +165,7 @@ def test_a_card_that_the_job_may_not_open_is_no_fault(monkeypatch):
 
 def test_an_xid_on_the_card_of_a_mig_instance_is_the_jobs_own(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1")
-    xid = {"bus": "0000:10:00", "xid": 95, "count": 1, "text": "", "age_s": 60}
+    xid = (xid_line(95), 60)
     assert faults(checks([card(MigMode=(1, 1)), card(TotalEccErrors=5)], xids=[xid])) == {"gpu.xid": "fail"}
 
 
@@ -250,10 +313,11 @@ def test_a_container_that_lost_its_gpus_is_restarted_before_the_node():
         (79, "77", 60, "warn"),
         (31, "10", 60, "warn"),
         (31, "10", 9e5, "pass"),
+        (999, "77", 9e5, "warn"),
     ],
 )
 def test_an_xid_counts_less_when_old_or_anothers(code, bus, age_s, status):
-    xid = {"bus": f"0000:{bus}:00", "xid": code, "count": 1, "text": "", "age_s": age_s}
+    xid = (xid_line(code, bus), age_s)
     assert checks([card()], xids=[xid])["gpu.xid"].status == status
 
 
@@ -265,25 +329,131 @@ def test_xids_of_a_saved_log_need_no_gpu(tmp_path):
     assert "reboot" in check.fixes[0].text
 
 
+def saved(tmp_path, content):
+    (tmp_path / "log").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return checks([], options={"kernel_log": tmp_path / "log"})["gpu.xid"]
+
+
+JOURNAL = "".join(
+    json.dumps({"__CURSOR": "s", "__REALTIME_TIMESTAMP": "1700000000000000", "MESSAGE": line[9:]}) + "\n"
+    for line in LOG.splitlines()
+)
+
+
 @pytest.mark.parametrize(
     "content",
-    [gzip.compress(LOG.encode()), LOG.encode("utf-16"), b"\xff\xfe\x80" + LOG.encode()],
-    ids=["gzip", "utf-16", "noise"],
+    [
+        gzip.compress(LOG.encode()),
+        lzma.compress(LOG.encode()),
+        LOG.encode("utf-16"),
+        LOG.replace("Xid", "\x1b[31mXid\x1b[0m"),
+        JOURNAL,
+    ],
+    ids=["gzip", "xz", "utf-16", "colour", "journal"],
 )
 def test_a_saved_log_in_another_form(tmp_path, content):
-    (tmp_path / "log").write_bytes(content)
-    assert [xid["xid"] for xid in xids.kernel_log(str(tmp_path / "log"))["xids"]] == [31, 79, 154]
+    assert [row["xid"] for row in saved(tmp_path, content).measured["xids"]] == [79, 154, 31]
 
 
-def test_an_empty_or_cut_log_is_no_pass(tmp_path):
-    for content in (b"", gzip.compress(LOG.encode())[:-20]):
-        (tmp_path / "log").write_bytes(content)
-        assert xids.kernel_log(str(tmp_path / "log"))["error"]
+def test_behind_a_launcher_the_log_is_that_machines(tmp_path):
+    (tmp_path / "there").write_bytes(lzma.compress(LOG.encode()))
+    (tmp_path / "log").write_text("[ 1.0] eth0: link up\n")
+    launcher = confined(f"mount --bind {tmp_path}/there {tmp_path}/log")
+    assert faultbook.probe("gpu", kernel_log=tmp_path / "log", launcher=launcher).checks[-1].status == "fail"
 
 
-def test_a_record_of_the_ring_buffer_carries_its_time():
-    (xid,) = xids.scan(["4,812,2500000,-;NVRM: Xid (PCI:0000:01:00): 13, x"])
-    assert (xid["uptime_s"], xid["text"]) == (2.5, "NVRM: Xid (PCI:0000:01:00): 13, x")
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "dmesg: read kernel buffer failed: Operation not permitted\n",
+        "Hint: You are currently not seeing messages from other users and the system.\n-- No entries --\n",
+        "sudo: a password is required\n",
+        "[2025-03-01 10:00:00,123] [INFO] step 10 loss 2.5\n",
+        b"\x7fELF" + bytes(99),
+        gzip.compress(b"[ 1.0] eth0: link up\n" * 99)[:-12],
+    ],
+    ids=["empty", "denied", "journal", "sudo", "job", "binary", "cut"],
+)
+def test_what_is_no_whole_kernel_log_is_not_measured_and_shuts_a_gate(tmp_path, content):
+    check = saved(tmp_path, content)
+    assert (check.status, check.optional) == ("not_measured", False)
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "words"),
+    [
+        ("[ 1.000000] eth0: link up", "pass", "No Xid"),
+        ("Mar  1 10:00:00 n1 kernel: eth0: link up", "pass", "No Xid"),
+        (
+            "[ 2.0] nvidia-nvswitch1: SXid (PCI:0000:c5:00.0): 20034, Fatal, Link 3",
+            "fail",
+            "SXid 20034 on the NVSwitch at 0000:c5:00",
+        ),
+        ("[ 2.0] nvidia-nvswitch1: SXid (PCI:0000:c5:00.0): 12028, Non-fatal, Link 3", "warn", "not fatal"),
+        ("NVRM: GPU 0000:1a:00.0: GPU has fallen off the bus.", "fail", "Xid 79 on the GPU at 0000:1a:00"),
+        (
+            "NVRM: The NVIDIA GPU 0000:1a:00.0\nNVRM: (PCI ID: 10de:2330) installed in this system has\n"
+            "NVRM: fallen off the bus and is not responding to commands.",
+            "fail",
+            "0000:1a:00",
+        ),
+        ("NVRM: GPU 0000:1a:00.0: RmInitAdapter failed! (0x22:0x56:762)", "fail", "could not start"),
+        ("NVRM: Xid (PCI:0000:1a:0", "warn", "cut"),
+        (f"{xid_line(145, rest='RLW Fatal XC0')}\n{xid_line(145, rest='RLW Nonfatal XC0')}", "fail", "NVLink error"),
+        (xid_line(145, rest="RLW Nonfatal XC0"), "warn", "not fatal"),
+    ],
+)
+def test_what_a_kernel_log_can_say(tmp_path, text, status, words):
+    check = saved(tmp_path, f"{text}\n")
+    assert (check.status, words in check.summary) == (status, True), check.summary
+
+
+def test_every_gpu_that_shares_an_xid_is_named_by_the_probe_and_by_triage(tmp_path):
+    buses = [f"{at}b" for at in range(1, 9)]
+    text = "".join(xid_line(79, bus, "GPU has fallen off the bus.\n") for bus in buses)
+    check, diagnosis = saved(tmp_path, text), faultbook.triage(text=text)
+    for told in (check.summary, check.fixes[0].text, " ".join(diagnosis.findings[0].notes)):
+        assert all(f"0000:{bus}:00" in told for bus in buses)
+
+
+def test_triage_and_the_probe_agree_on_every_xid():
+    signature = next(each for each in load_catalogue().signature if each.id == "gpu.xid_hardware")
+    rests = (
+        "pid=1",
+        "RLW Nonfatal",
+        "from 0x1 (GPU Reset Required) to 0x0 (None)",
+        "from 0x0 (None) to 0x1 (GPU Reset",
+    )
+    lines = [xid_line(code, rest=rest) for code in range(200) for rest in rests]
+    assert [line for line in lines if re.search(signature.pattern, line)] == [
+        line for line in lines if xids.in_lines([line])[0].unfit
+    ]
+    assert [xids.in_lines([xid_line(code)])[0].unfit for code in (32, 94, 154, 46)] == [False, False, False, True]
+
+
+def test_a_ring_buffer_that_was_just_overwritten_is_no_pass():
+    assert checks([card()], reach_s=90)["gpu.xid"].status == "not_measured"
+    assert "reaches back 5 h" in checks([card()], reach_s=18000)["gpu.xid"].summary
+
+
+def test_a_record_of_the_ring_buffer_carries_its_age(monkeypatch):
+    monkeypatch.setattr(
+        worker, "_records", lambda: ["6,811,1000000,-;eth0", f"4,812,2500000,-;{xid_line(13)}\n SUBSYSTEM=pci"]
+    )
+    monkeypatch.setattr(worker, "time", mock.Mock(monotonic=lambda: 10.0))
+    assert worker.ring_buffer() == {"error": "", "lines": [(xid_line(13), 7.5)], "reach_s": 9.0}
+
+
+def test_saved_results_are_judged_with_the_ranks_and_the_log_that_are_given(tmp_path):
+    (tmp_path / "log").write_text(LOG)
+    result = Checks(checks=list(checks([card()] * 2).values()), probe="gpu")
+    again = rejudge("gpu", result, {"ranks": 8, "kernel_log": tmp_path / "log"})
+    assert faults({check.id: check for check in again.checks}) == {"gpu.devices": "fail", "gpu.xid": "fail"}
+    (tmp_path / "log").unlink()
+    assert rejudge("gpu", again, {"ranks": 2}).checks[-1] == again.checks[-1]
+    with pytest.raises(faultbook.FaultbookError, match="No such file"):
+        rejudge("gpu", result, {"kernel_log": tmp_path / "log"})
 
 
 def test_a_missing_log_is_a_bad_call(tmp_path):

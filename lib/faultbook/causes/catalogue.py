@@ -110,7 +110,11 @@ def _built_in() -> Catalogue:
     paths = [*Path(__file__).parent.glob("*.toml"), *classes.FOLDER.glob("*/causes/*.toml")]
     paths.sort(key=lambda path: path.name)  # a tie on one line goes to the earlier signature
     parts = [msgspec.toml.decode(path.read_bytes(), type=Catalogue) for path in paths]
-    return Catalogue([c for part in parts for c in part.cause], [s for part in parts for s in part.signature])
+    signatures = [signature for part in parts for signature in part.signature]
+    named = {name: text for each in classes.all_classes().values() for name, text in each.patterns().items()}
+    for signature in (each for each in signatures if "<<" in each.pattern):
+        signature.pattern = re.sub(r"<<([\w.]+)>>", lambda found: named.get(found[1], found[0]), signature.pattern)
+    return Catalogue([cause for part in parts for cause in part.cause], signatures)
 
 
 def _text(name: str) -> str:

@@ -73,6 +73,7 @@ class FailureClass(Struct, kw_only=True, frozen=True):
     preflight_values: Mapping[str, object] = {}  # options that preflight sets itself, and so does not offer
     preflight_names: Mapping[str, str] = {}  # preflight's name for an option, where it has one of that name itself
     limits: Sequence[Limit] = ()
+    patterns: Callable[[], Mapping[str, str]] = dict  # what `<<name>>` stands for in its signatures' patterns
 
     @property
     def folder(self) -> Path:

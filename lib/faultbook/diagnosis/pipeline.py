@@ -57,6 +57,10 @@ def triage(
             from faultbook.classes.memory.gpu_oom import annotate
 
             annotate(finding)
+        if reports := [clue.text for clue in clues if clue.cause == finding.cause and "xid" in clue.fields]:
+            from faultbook.classes.gpu import xids
+
+            xids.annotate(finding, reports)
     if intake.reader.clues.overflowed and diagnosis.findings:
         note = f"After {MOST_CLUES:,} distinct error lines only new kinds were kept, so more ranks may be affected."
         diagnosis.findings[0].notes.append(note)

@@ -104,10 +104,10 @@ class _Memory:
 
     def _survey(self) -> None:
         """Read every level, which costs more than all else in a sample, and find the one whose limit binds."""
-        cgroup = cgroups.sample(self._groups) or {}
+        cgroup = cgroups.sample(self._groups)
         self._surveyed = time.monotonic()
-        limit, count = cgroup.get("limit_bytes"), cgroup.get("oom_kills")
-        binding = [group for group in self._groups if group.path == cgroup.get("path")] or self._groups[-1:]
+        limit, count = (cgroup["limit_bytes"], cgroup["oom_kills"]) if cgroup else (None, None)
+        binding = [group for group in self._groups if cgroup and group.path == cgroup["path"]] or self._groups[-1:]
         self._binding = binding if limit is not None and limit < (self._total_bytes or limit + 1) else []
         if count is not None:
             self._kills, self._count = (self._kills or 0) + (_rise(count, self._count) or 0), count

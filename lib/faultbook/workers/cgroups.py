@@ -127,3 +127,9 @@ def sample(groups: list[Cgroup]) -> CgroupUsage | None:
         "oom_kills": levels[0]["oom_kills"],
         "levels": levels,
     }
+
+
+def room_bytes() -> int | None:
+    """What the memory limits leave this process, or None if there are none."""
+    usage = sample(locate())
+    return usage["room_bytes"] if usage else None

@@ -77,7 +77,7 @@ def room_bytes(device: torch.device, local_ranks: int) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 2 // _BUFFERS
     free = cgroups.counters("/proc/meminfo").get("MemAvailable", 1 << 20) * 1024
-    in_cgroup = (cgroups.sample(cgroups.locate()) or {}).get("room_bytes")
+    in_cgroup = cgroups.room_bytes()
     return int(min(free, free if in_cgroup is None else in_cgroup)) // 2 // _BUFFERS // local_ranks
 
 

@@ -1,21 +1,77 @@
-"""Each GPU's state and counters through NVML, and the kernel log's Xids. It only reads."""
+"""Each GPU's state and counters through NVML, and the driver's lines in the kernel log. It only reads."""
 
 from __future__ import annotations
 
+import base64
 import os
+import re
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator, TypedDict
 
-from . import devices, xids
+from . import devices, emit
 from .cgroups import text_of
 
 _CORRECTED, _UNCORRECTED, _VOLATILE, _AGGREGATE = 0, 1, 0, 1
-_NVLINK_COUNTERS = {"replays": 0, "recoveries": 1, "crc_errors": 2}
+_REPLAYS, _RECOVERIES, _CRC_ERRORS = 0, 1, 2
 _P2P_READ = 0  # the bindings' own constant is a tuple, by accident
+_P2P_UNKNOWN = 6
+_RECORD = re.compile(r"\d+,(\d+),(\d+),[^;]*;(.*)")  # /dev/kmsg: priority, sequence, microseconds since boot
 
 
-def under_load(library: devices.Nvml, handle: Any) -> dict[str, Any]:
+class Load(TypedDict):
     """The readings that change with load: an idle card slows its clocks and its PCIe link."""
+
+    clock_reasons: int | None
+    celsius: int | None
+    pcie_width: int | None
+    pcie_generation: int | None
+
+
+class Health(TypedDict):
+    """None stands for what the card did not tell."""
+
+    index: int
+    capability: tuple[int, int] | None
+    ecc_enabled: int | None
+    ecc_corrected: int | None
+    ecc_uncorrected: int | None
+    ecc_uncorrected_lifetime: int | None
+    rows_remapped: int | None
+    remap_pending: int | None
+    remap_failed: int | None
+    pcie_max_width: int | None
+    pcie_max_generation: int | None
+    pcie_bypassed: bool
+    pcie_replays: int | None
+    nvlinks: int
+    nvlinks_active: int
+    nvlink_replays: int | None
+    nvlink_recoveries: int | None
+    nvlink_crc_errors: int | None
+    p2p: list[int | None]  # NVML's status towards each card, by index: 0 is yes
+    load: Load
+
+
+class RingBuffer(TypedDict):
+    error: str
+    lines: list[tuple[str, float]]  # NVIDIA's, each with its age in seconds
+    reach_s: float | None  # the age of the oldest record, if older ones were overwritten or cleared
+
+
+class GpuReadings(TypedDict):
+    cards: list[devices.Card]
+    health: list[Health]  # of the cards that answer
+    driver: str | None
+    driver_cuda: str | None
+    setting: str | None  # CUDA_VISIBLE_DEVICES
+    no_gpu: str  # why there are no cards
+    nvml_broken: bool
+    on_the_bus: bool  # the machine has an NVIDIA card
+    ring_buffer: RingBuffer | None
+
+
+def under_load(library: devices.Nvml, handle: Any) -> Load:
     reasons = library.get("CurrentClocksEventReasons", handle)
     return {
         "clock_reasons": library.get("CurrentClocksThrottleReasons", handle) if reasons is None else reasons,
@@ -25,19 +81,17 @@ def under_load(library: devices.Nvml, handle: Any) -> dict[str, Any]:
     }
 
 
-def _nvlinks(library: devices.Nvml, handle: Any) -> dict[str, Any]:
+def _health(library: devices.Nvml, index: int, handle: Any) -> Health:
+    rows, c2c = library.get("RemappedRows", handle), library.get("C2cModeInfoV", handle)
     states = [library.get("NvLinkState", handle, link) for link in range(library.bindings.NVML_NVLINK_MAX_LINKS)]
     links = [link for link, state in enumerate(states) if state is not None]
-    found: dict[str, Any] = {"nvlinks": len(links), "nvlinks_active": sum(map(bool, states))}
-    for name, counter in _NVLINK_COUNTERS.items():
+
+    def link_errors(counter: int) -> int | None:
         counts = [library.get("NvLinkErrorCounter", handle, link, counter) for link in links]
-        found[f"nvlink_{name}"] = sum(filter(None, counts)) if any(n is not None for n in counts) else None
-    return found
+        return sum(filter(None, counts)) if any(count is not None for count in counts) else None
 
-
-def _health(library: devices.Nvml, handle: Any) -> dict[str, Any]:
-    rows, c2c = library.get("RemappedRows", handle), library.get("C2cModeInfoV", handle)
     return {
+        "index": index,
         "capability": library.get("CudaComputeCapability", handle),
         "ecc_enabled": (library.get("EccMode", handle) or [None])[0],
         "ecc_corrected": library.get("TotalEccErrors", handle, _CORRECTED, _VOLATILE),
@@ -50,31 +104,39 @@ def _health(library: devices.Nvml, handle: Any) -> dict[str, Any]:
         "pcie_max_generation": library.get("MaxPcieLinkGeneration", handle),
         "pcie_bypassed": bool(c2c and c2c.isC2cEnabled),
         "pcie_replays": library.get("PcieReplayCounter", handle),
-        **under_load(library, handle),
-        **_nvlinks(library, handle),
+        "nvlinks": len(links),
+        "nvlinks_active": sum(map(bool, states)),
+        "nvlink_replays": link_errors(_REPLAYS),
+        "nvlink_recoveries": link_errors(_RECOVERIES),
+        "nvlink_crc_errors": link_errors(_CRC_ERRORS),
+        "p2p": [],
+        "load": under_load(library, handle),
     }
 
 
-def _survey(library: devices.Nvml) -> dict[str, Any]:
-    cards, setting = devices.cards(library), os.environ.get("CUDA_VISIBLE_DEVICES")
-    handles = {card["index"]: library.get("HandleByIndex", card["index"]) for card in cards if not card["error"]}
-    for index, handle in handles.items():
-        cards[index].update(_health(library, handle))
-        cards[index]["p2p"] = [
-            library.get("P2PStatus", handle, handles[other], _P2P_READ) if other in handles and other != index else None
-            for other in range(len(cards))
-        ]
-    cuda = library.ask("SystemGetCudaDriverVersion")
-    indices, stopped_at = devices.visible(cards, setting)
-    return {
-        "gpus": cards,
-        "driver": library.ask("SystemGetDriverVersion"),
-        "driver_cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
-        "setting": setting,
-        "visible": indices,
-        "stopped_at": stopped_at,
-        "idle": [card["index"] for card in cards if card["index"] in indices and not devices.why_not_idle(card)],
-    }
+def _survey(library: devices.Nvml, cards: list[devices.Card]) -> list[Health]:
+    """A card that is lost on the way gets its `error`, and what it said before does not count."""
+    found, handles = [], {}
+    for card in (card for card in cards if not card["error"]):
+        handle = library.handle(card["index"])
+        if handle is None:
+            card["error"] = library.error
+            continue
+        health = _health(library, card["index"], handle)
+        card["error"] = library.lost
+        if not library.lost:
+            found.append(health)
+            handles[card["index"]] = handle
+    for health in found:
+        for other in range(len(cards)):
+            asked = other in handles and other != health["index"]
+            status = library.get("P2PStatus", handles[health["index"]], handles[other], _P2P_READ) if asked else None
+            health["p2p"].append(None if status == _P2P_UNKNOWN else status)
+    for index in handles:  # an error about a pair does not say which of the two is gone
+        if (handle := library.handle(index)) is not None:
+            library.get("Temperature", handle, 0)
+        cards[index]["error"] = library.lost
+    return [health for health in found if not cards[health["index"]]["error"]]
 
 
 def _on_the_bus() -> bool:
@@ -84,14 +146,72 @@ def _on_the_bus() -> bool:
     )
 
 
-def read(kernel_log: str | None) -> dict[str, Any]:
-    found: dict[str, Any] = {"gpus": [], "no_gpu": devices.NO_GPU, "driver_broken": False}
+def _records() -> Iterator[str]:
+    descriptor = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        while True:
+            try:
+                record = os.read(descriptor, 8192)
+            except BlockingIOError:
+                return
+            except BrokenPipeError:  # the record was overwritten while we read
+                continue
+            if not record:
+                return
+            yield record.decode(errors="replace")
+    finally:
+        os.close(descriptor)
+
+
+def ring_buffer() -> RingBuffer:
+    try:
+        records = [match for match in map(_RECORD.match, _records()) if match]
+    except OSError as error:
+        return {"error": str(error.strerror), "lines": [], "reach_s": None}
+    now = time.monotonic()
+    aged = [(match[3], max(now - int(match[2]) / 1e6, 0)) for match in records]
+    return {
+        "error": "" if records else "it is empty",
+        "lines": [(text, age_s) for text, age_s in aged if "NVRM" in text or "Xid" in text],
+        "reach_s": aged[0][1] if records and int(records[0][1]) else None,
+    }
+
+
+def _send(path: str) -> None:
+    """Hand a saved log to the parent, which knows how to decode it."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            emit(piece="")
+            for piece in iter(lambda: file.read(1 << 15), b""):
+                emit(piece=base64.b64encode(piece).decode())
+    except OSError as error:
+        emit(unsent=error.strerror)
+
+
+def read(own_log: bool, send: str | None = None) -> GpuReadings:
+    if send:
+        _send(send)
+    found: GpuReadings = {
+        "cards": [],
+        "health": [],
+        "driver": None,
+        "driver_cuda": None,
+        "setting": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "no_gpu": "NVML did not answer",
+        "nvml_broken": True,
+        "on_the_bus": _on_the_bus(),
+        "ring_buffer": ring_buffer() if own_log else None,
+    }
+    # A sick GPU can make NVML hang, and the kernel log is then the best evidence.
+    emit(readings=found)
     try:
         with devices.nvml() as library:
-            found.update(_survey(library))
+            found["cards"] = devices.cards(library)
+            found["health"] = _survey(library, found["cards"])
+            cuda = library.ask("SystemGetCudaDriverVersion")
+            found["driver_cuda"] = f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
+            found["driver"] = library.ask("SystemGetDriverVersion")
+            found["no_gpu"], found["nvml_broken"] = devices.NO_GPU, False
     except devices.NoNvml as error:
-        # The library without a card is only an image that was built for GPUs.
-        found.update(no_gpu=str(error), driver_broken=error.broken and _on_the_bus())
-    if kernel_log or devices.permitted(found["gpus"]) or found["driver_broken"]:
-        found["kernel_log"] = xids.kernel_log(kernel_log)
+        found["no_gpu"], found["nvml_broken"] = str(error), error.broken
     return found

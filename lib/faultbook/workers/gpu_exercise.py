@@ -8,15 +8,44 @@ import functools
 import os
 import re
 import time
-from typing import Any, Callable
+from typing import Any, Callable, TypedDict
 
 from . import devices, emit
 from .cgroups import text_of
 from .forks import Say
-from .gpu import under_load
+from .gpu import Load, under_load
 from .packages import installed
 
 _SIZE = 4096
+
+
+class Matmul(TypedDict):
+    wrong: int
+    flops: float
+
+
+class Copy(TypedDict):
+    wrong: int
+    to_gpu_bytes_per_s: float
+    from_gpu_bytes_per_s: float
+
+
+class Exercise(TypedDict, total=False):
+    matmul: Matmul
+    copy: Copy
+    loaded: Load
+    busy: str  # why it was left alone
+    error: str
+    lost: bool
+
+
+class TorchBuild(TypedDict):
+    torch: str
+    torch_cuda: str | None
+    architectures: list[str]
+    nccl_built: str | None
+    nccl_loaded: str | None
+    nccl_wheels: list[str]
 
 
 def _timed(torch: Any, device: str, work: Callable[[], Any]) -> float:
@@ -34,7 +63,7 @@ def wrong_rows(torch: Any, a: Any, b: Any, product: Any) -> int:
     return int((product.double() @ v != a.double() @ (b.double() @ v)).sum())
 
 
-def matmul(torch: Any, device: str, size: int, seconds: float) -> dict[str, Any]:
+def matmul(torch: Any, device: str, size: int, seconds: float) -> Matmul:
     # Sums of -1, 0 and 1 stay far below 2,048, up to which half precision is exact in any order of adding.
     a, b = (torch.randint(-1, 2, (size, size), dtype=torch.int8).half() for _ in range(2))
     x, y = a.to(device), b.to(device)
@@ -49,7 +78,7 @@ def matmul(torch: Any, device: str, size: int, seconds: float) -> dict[str, Any]
     return {"wrong": wrong, "flops": 2 * size**3 * len(products) / sorted(times)[len(times) // 2]}
 
 
-def copy(torch: Any, device: str, size: int) -> dict[str, Any]:
+def copy(torch: Any, device: str, size: int) -> Copy:
     sent = torch.randint(0, 256, (size,), dtype=torch.uint8)
     back = torch.zeros_like(sent)
     if device == "cuda":
@@ -70,17 +99,21 @@ def _exercise(torch: Any, index: int, uuid: str, say: Say) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with devices.nvml() as library:
-        if busy := devices.why_not_idle(devices.cards(library)[index]):  # taken since the survey
-            say(busy=busy)
+        card = devices.cards(library)[index]
+        if why := devices.why_not_idle(card):  # taken or lost since the survey
+            say(**{"error": "the GPU is lost", "lost": True} if card["error"] else {"busy": why})
             return
         torch.cuda.init()  # it raises the driver's reason, where `pin_memory` may only find no accelerator
         # The matmul first: it brings the PCIe link out of power saving before the copy is timed.
-        found = {"matmul": matmul(torch, "cuda", _SIZE, 0.5), "copy": copy(torch, "cuda", 64 << 20)}
-        handle = library.get("HandleByIndex", index)
+        found: Exercise = {"matmul": matmul(torch, "cuda", _SIZE, 0.5), "copy": copy(torch, "cuda", 64 << 20)}
+        handle = library.handle(index)
         x = torch.ones(_SIZE, _SIZE, dtype=torch.half, device="cuda")
         for _ in range(100):  # queued, so that the card is still at work while NVML is asked
             torch.mm(x, x)
-        found["loaded"] = under_load(library, handle)
+        if handle is not None:
+            found["loaded"] = under_load(library, handle)
+        if library.lost:
+            found["error"], found["lost"] = "the GPU was lost under load", True
         torch.cuda.synchronize()
         say(**found)
 
@@ -95,7 +128,7 @@ def _loaded_nccl() -> str | None:
     return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}" if code.value else None
 
 
-def build(torch: Any) -> dict[str, Any]:
+def build(torch: Any) -> TorchBuild:
     flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()
     has_nccl = hasattr(torch._C, "_nccl_version")
     return {

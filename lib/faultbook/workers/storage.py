@@ -67,7 +67,7 @@ class _Steps:
 def _most_to_write(space: dict[str, Any]) -> int:
     """A quarter of what is free, and of the memory left: a file on a tmpfs counts against the memory limit."""
     free = space["free_bytes"] if space.get("total_bytes") else UNREPORTED_FREE_BYTES
-    room = (cgroups.sample(cgroups.locate()) or {}).get("room_bytes")
+    room = cgroups.room_bytes()
     return int(min(free, free if room is None else room)) // 4
 
 

@@ -40,7 +40,7 @@ def test_eight_gpus():
         "28 of 28 pairs of GPUs can read each other's memory",
         "GPUs 1, 5 stood out under load",
     ]
-    assert "Double-bit ECC error. Drain the node and reset the GPU." in text.render(blocks, 200)
+    assert "Double-bit ECC error. Drain the node and reset the GPU;" in text.render(blocks, 200)
 
 
 def test_no_gpu_draws_nothing():

@@ -1,5 +1,7 @@
 """GPUs that are broken, wrongly assigned, or without a driver that fits."""
 
+from collections.abc import Mapping
+
 from faultbook.classes import FailureClass, Plots, Probe
 
 
@@ -15,11 +17,18 @@ def _plots() -> Plots:
     return plots
 
 
+def _patterns() -> Mapping[str, str]:
+    from faultbook.classes.gpu import xids
+
+    return xids.patterns()
+
+
 CLASS = FailureClass(
     name="gpu",
     check_prefix="gpu.",
     notebook="07_gpu_health.ipynb",
     probe=_probe,
     plots=_plots,
+    patterns=_patterns,
     preflight_order=5,
 )

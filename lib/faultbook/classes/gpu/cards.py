@@ -5,13 +5,16 @@ from collections.abc import Callable
 from statistics import median
 from typing import Any, NamedTuple
 
-from faultbook.probes import Verdict, sentence
+from msgspec import Struct
+
+from faultbook.probes import Verdict, published, sentence
 from faultbook.records.base import Fix
 from faultbook.records.checks import Status
 from faultbook.units import counted, listed, rate_text
-from faultbook.workers.devices import why_not_idle
+from faultbook.workers.devices import Card, why_not_idle
+from faultbook.workers.gpu import Health, Load
+from faultbook.workers.gpu_exercise import Exercise
 
-Gpu = dict[str, Any]
 REBOOT = Fix("Drain and reboot the node. If it returns, send the vendor this report.", "sudo nvidia-bug-report.sh")
 _DCGM = Fix("Drain the node and run DCGM's long hardware test.", "dcgmi diag -r 3")
 # Errors in starting CUDA that are no fault of the card.
@@ -35,6 +38,25 @@ _HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL, _HARDWARE_THERMAL, _POWER_BRAKE = 0x8, 0x
 _SLOW_MATMUL, _SLOW_COPY = 0.75, 0.6  # of the other cards' median; copies also vary with the NUMA node
 
 
+class Gpu(Struct, eq=False):
+    """All that is known of a card that answers."""
+
+    index: int
+    name: str | None
+    bus: str | None
+    health: Health
+    load: Load  # taken under our load if the card was tested, else at rest
+    exercise: Exercise
+    why_untested: str
+
+    @classmethod
+    def of(cls, card: Card, health: Health, exercise: Exercise, torch_problem: str) -> "Gpu":
+        why = exercise.get("busy") or why_not_idle(card) or f"was not tested: {torch_problem}"
+        return cls(
+            card["index"], card["name"], card["bus"], health, exercise.get("loaded", health["load"]), exercise, why
+        )
+
+
 class Mark(NamedTuple):
     """One card in one check: a label for the picture and, unless it passed, the words after `GPU 3`."""
 
@@ -44,31 +66,36 @@ class Mark(NamedTuple):
     fix: Fix | None = None
 
 
+class _Result(NamedTuple):
+    wrong: int
+    rate: float
+
+
 def _reset(gpu: Gpu) -> Fix:
-    return Fix(f"Drain the node and reset GPU {gpu['index']}.", f"sudo nvidia-smi --gpu-reset -i {gpu['index']}")
+    return Fix(f"Drain the node and reset GPU {gpu.index}.", f"sudo nvidia-smi --gpu-reset -i {gpu.index}")
 
 
 def _ecc(gpu: Gpu, _: list[Gpu]) -> Mark:
-    if gpu["ecc_uncorrected"] is None:
-        off = gpu["ecc_enabled"] == 0
+    if gpu.health["ecc_uncorrected"] is None:
+        off = gpu.health["ecc_enabled"] == 0
         return Mark("not_measured", "off" if off else "no data", "has ECC off" if off else "lacks ECC counters")
-    if count := gpu["ecc_uncorrected"]:
+    if count := gpu.health["ecc_uncorrected"]:
         return Mark("fail", f"{count:,} uncorr.", f"has had {counted(count, 'uncorrected ECC error')}", _reset(gpu))
-    return Mark("pass", f"{gpu['ecc_corrected']:,} corr." if gpu["ecc_corrected"] else "0")
+    return Mark("pass", f"{gpu.health['ecc_corrected']:,} corr." if gpu.health["ecc_corrected"] else "0")
 
 
 def _rows(gpu: Gpu, _: list[Gpu]) -> Mark:
-    if gpu["remap_failed"]:
-        return Mark("fail", "failed", "could not remap a faulty memory row", Fix(f"Have GPU {gpu['index']} replaced."))
-    if gpu["remap_pending"]:
+    if gpu.health["remap_failed"]:
+        return Mark("fail", "failed", "could not remap a faulty memory row", Fix(f"Have GPU {gpu.index} replaced."))
+    if gpu.health["remap_pending"]:
         return Mark("fail", "pending", "needs a reset to repair faulty memory", _reset(gpu))
-    if gpu["remap_pending"] is None:
+    if gpu.health["remap_pending"] is None:
         return Mark("not_measured", "no data", "lacks a count of remapped rows")
-    return Mark("pass", "none due" if gpu["rows_remapped"] is None else f"{gpu['rows_remapped']:,}")
+    return Mark("pass", "none due" if gpu.health["rows_remapped"] is None else f"{gpu.health['rows_remapped']:,}")
 
 
 def _throttling(gpu: Gpu, _: list[Gpu]) -> Mark:
-    reasons, heat = gpu["clock_reasons"], "" if gpu["celsius"] is None else f"{gpu['celsius']} °C"
+    reasons, heat = gpu.load["clock_reasons"], "" if gpu.load["celsius"] is None else f"{gpu.load['celsius']} °C"
     if reasons is None:
         return Mark("not_measured", "no data", "lacks a throttling report")
     if reasons & _POWER_BRAKE:
@@ -85,35 +112,39 @@ def _throttling(gpu: Gpu, _: list[Gpu]) -> Mark:
 
 
 def _pcie(gpu: Gpu, _: list[Gpu]) -> Mark:
-    width, generation = gpu["pcie_width"], gpu["pcie_generation"]
-    if not width or not gpu["pcie_max_width"]:
+    width, generation = gpu.load["pcie_width"], gpu.load["pcie_generation"]
+    if not width or not gpu.health["pcie_max_width"]:
         return Mark("not_measured", "no data", "lacks a PCIe report")
-    if gpu["pcie_bypassed"]:
+    if gpu.health["pcie_bypassed"]:
         return Mark("not_measured", "C2C", "reaches the CPU by NVLink-C2C, not PCIe")
     # An idle card may lower both the generation and the width to save power.
-    if "loaded" not in gpu["exercise"]:
-        if width < gpu["pcie_max_width"]:
-            words = f"runs PCIe at x{width} of x{gpu['pcie_max_width']}, which is no fault unless it does under load"
+    if "loaded" not in gpu.exercise:
+        if width < gpu.health["pcie_max_width"]:
+            words = (
+                f"runs PCIe at x{width} of x{gpu.health['pcie_max_width']}, which is no fault unless it does under load"
+            )
             return Mark("not_measured", f"x{width}", words)
         return Mark("pass", f"x{width}")
     label = f"gen{generation} x{width}" if generation else f"x{width}"
     fix = Fix(
-        f"Have GPU {gpu['index']} and its riser reseated, unless its slot is wired so.",
-        f"sudo lspci -vv -s {gpu['bus']} | grep Lnk",
+        f"Have GPU {gpu.index} and its riser reseated, unless its slot is wired so.",
+        f"sudo lspci -vv -s {gpu.bus} | grep Lnk",
     )
-    if width < gpu["pcie_max_width"]:
-        return Mark("warn", label, f"runs PCIe at x{width} of x{gpu['pcie_max_width']} under load", fix)
-    if generation and generation < (gpu["pcie_max_generation"] or 0):
-        return Mark("warn", label, f"runs PCIe generation {generation} of {gpu['pcie_max_generation']} under load", fix)
+    if width < gpu.health["pcie_max_width"]:
+        return Mark("warn", label, f"runs PCIe at x{width} of x{gpu.health['pcie_max_width']} under load", fix)
+    if generation and generation < (gpu.health["pcie_max_generation"] or 0):
+        return Mark(
+            "warn", label, f"runs PCIe generation {generation} of {gpu.health['pcie_max_generation']} under load", fix
+        )
     return Mark("pass", label)
 
 
 def _alike(gpu: Gpu, gpus: list[Gpu]) -> list[Gpu]:
-    return [other for other in gpus if other is not gpu and other["name"] == gpu["name"]]
+    return [other for other in gpus if other is not gpu and other.name == gpu.name]
 
 
 def _nvlink(gpu: Gpu, gpus: list[Gpu]) -> Mark:
-    active, others = gpu["nvlinks_active"], [other["nvlinks_active"] for other in _alike(gpu, gpus)]
+    active, others = gpu.health["nvlinks_active"], [other.health["nvlinks_active"] for other in _alike(gpu, gpus)]
     if not active and not any(others):
         return Mark("not_measured", "no data", "lacks an active NVLink")
     if active < max(others, default=0):
@@ -121,7 +152,7 @@ def _nvlink(gpu: Gpu, gpus: list[Gpu]) -> Mark:
         status: Status = "fail" if active or sum(map(bool, others)) > 4 else "warn"
         words = f"has {counted(active, 'active NVLink')} where others have {max(others)}"
         return Mark(status, f"{active} of {max(others)}", words, _reset(gpu))
-    if count := gpu["nvlink_recoveries"]:
+    if count := gpu.health["nvlink_recoveries"]:
         return Mark("warn", "retrained", f"has had to retrain its NVLinks {counted(count, 'time')}", _DCGM)
     if not others:
         return Mark(
@@ -132,7 +163,7 @@ def _nvlink(gpu: Gpu, gpus: list[Gpu]) -> Mark:
 
 def _p2p(gpu: Gpu, gpus: list[Gpu]) -> Mark:
     def reached(card: Gpu) -> list[bool]:
-        return [status == 0 for other in gpus if (status := card["p2p"][other["index"]]) is not None]
+        return [status == 0 for other in gpus if (status := card.health["p2p"][other.index]) is not None]
 
     peers = reached(gpu)
     if not peers:
@@ -150,32 +181,44 @@ def _p2p(gpu: Gpu, gpus: list[Gpu]) -> Mark:
 
 
 def _exercised(
-    gpu: Gpu, gpus: list[Gpu], test: str, rate: Callable[[Gpu], float], words: Callable[[float], str], share: float
+    gpu: Gpu,
+    gpus: list[Gpu],
+    test: str,
+    result: Callable[[Exercise], _Result | None],
+    words: Callable[[float], str],
+    share: float,
 ) -> Mark:
-    found = gpu["exercise"]
-    if "error" in found:
-        if "out of memory" in found["error"]:
+    if error := gpu.exercise.get("error"):
+        if "out of memory" in error:
             return Mark("not_measured", "no room", "had no room for the test")
-        fix = next((fix for pattern, fix in _SETUP_FIXES.items() if re.search(pattern, found["error"])), _DCGM)
-        return Mark("fail", "error", f"failed the test ({found['error']})", fix)
-    if test not in found:
-        return Mark("not_measured", "not run", found["skipped"])
-    if found[test]["wrong"]:
+        fix = next((fix for pattern, fix in _SETUP_FIXES.items() if re.search(pattern, error)), _DCGM)
+        return Mark("fail", "error", f"failed the test ({error})", REBOOT if gpu.exercise.get("lost") else fix)
+    own = result(gpu.exercise)
+    if own is None:
+        return Mark("not_measured", "not run", gpu.why_untested)
+    if own.wrong:
         return Mark("fail", "wrong", f"gave wrong numbers in the {test}", _DCGM)
-    own = rate(found[test])
-    others = [rate(other["exercise"][test]) for other in _alike(gpu, gpus) if test in other["exercise"]]
-    if others and own < share * median(others):
-        return Mark("warn", words(own), f"reached {words(own)} where others reach {words(median(others))}", _DCGM)
-    return Mark("pass", words(own))
+    others = [each.rate for other in _alike(gpu, gpus) if (each := result(other.exercise))]
+    if others and own.rate < share * median(others):
+        slow = f"reached {words(own.rate)} where others reach {words(median(others))}"
+        return Mark("warn", words(own.rate), slow, _DCGM)
+    return Mark("pass", words(own.rate))
 
 
 def _matmul(gpu: Gpu, gpus: list[Gpu]) -> Mark:
-    return _exercised(gpu, gpus, "matmul", lambda found: found["flops"], flops_text, _SLOW_MATMUL)
+    def result(exercise: Exercise) -> _Result | None:
+        found = exercise.get("matmul")
+        return _Result(found["wrong"], found["flops"]) if found else None
+
+    return _exercised(gpu, gpus, "matmul", result, flops_text, _SLOW_MATMUL)
 
 
 def _copy(gpu: Gpu, gpus: list[Gpu]) -> Mark:
-    def slower_way(found: dict[str, float]) -> float:
-        return min(found["to_gpu_bytes_per_s"], found["from_gpu_bytes_per_s"])
+    def slower_way(exercise: Exercise) -> _Result | None:
+        found = exercise.get("copy")
+        return (
+            _Result(found["wrong"], min(found["to_gpu_bytes_per_s"], found["from_gpu_bytes_per_s"])) if found else None
+        )
 
     return _exercised(gpu, gpus, "copy", slower_way, rate_text, _SLOW_COPY)
 
@@ -184,17 +227,40 @@ def flops_text(flops: float) -> str:
     return f"{flops / 1e12:,.{0 if flops >= 1e13 else 1}f} TFLOP/s"
 
 
-# Each check's judge, its summary where all is well, and how the readings that it keeps begin.
-CHECKS: dict[str, tuple[Callable[[Gpu, list[Gpu]], Mark], str, tuple[str, ...]]] = {
-    "gpu.ecc": (_ecc, "No uncorrected ECC error since the driver loaded", ("ecc_",)),
-    "gpu.remapped_rows": (_rows, "No memory repair is pending or has failed", ("rows_", "remap_")),
-    "gpu.throttling": (_throttling, "No slowdown from heat or the power brake", ("clock_", "celsius")),
-    "gpu.pcie": (_pcie, "PCIe runs at full width", ("pcie_",)),
-    "gpu.nvlink": (_nvlink, "Like cards have as many NVLinks up", ("nvlink",)),
-    "gpu.p2p": (_p2p, "Peer-to-peer access is alike", ("p2p",)),
-    "gpu.matmul": (_matmul, "A half-precision matmul gave the right numbers", ("matmul",)),
-    "gpu.copy": (_copy, "A copy to the GPU and back was intact", ("copy",)),
+# Each check's judge, its summary where all is well, and the readings that its `measured` keeps for each card.
+CHECKS: dict[str, tuple[Callable[[Gpu, list[Gpu]], Mark], str, str]] = {
+    "gpu.ecc": (
+        _ecc,
+        "No uncorrected ECC error since the driver loaded",
+        "ecc_enabled ecc_corrected ecc_uncorrected ecc_uncorrected_lifetime",
+    ),
+    "gpu.remapped_rows": (
+        _rows,
+        "No memory repair is pending or has failed",
+        "rows_remapped remap_pending remap_failed",
+    ),
+    "gpu.throttling": (_throttling, "No slowdown from heat or the power brake", "clock_reasons celsius"),
+    "gpu.pcie": (
+        _pcie,
+        "PCIe runs at full width",
+        "pcie_max_width pcie_max_generation pcie_bypassed pcie_replays pcie_width pcie_generation",
+    ),
+    "gpu.nvlink": (
+        _nvlink,
+        "Like cards have as many NVLinks up",
+        "nvlinks nvlinks_active nvlink_replays nvlink_recoveries nvlink_crc_errors",
+    ),
+    "gpu.p2p": (_p2p, "Peer-to-peer access is alike", "p2p"),
+    "gpu.matmul": (_matmul, "A half-precision matmul gave the right numbers", "matmul"),
+    "gpu.copy": (_copy, "A copy to the GPU and back was intact", "copy"),
 }
+_TESTS = ("gpu.matmul", "gpu.copy")
+
+
+def _row(gpu: Gpu, mark: Mark, name: str) -> dict[str, Any]:
+    readings, keys = {**gpu.health, **gpu.load, **gpu.exercise}, CHECKS[name][2].split()
+    kept = [key for key in keys if name not in _TESTS or key in readings]
+    return {"index": gpu.index, "status": mark.status, "label": mark.label, **published(readings, *kept)}
 
 
 def _remarks(gpus: list[Gpu], marks: list[Mark], statuses: tuple[Status, ...]) -> str:
@@ -203,7 +269,7 @@ def _remarks(gpus: list[Gpu], marks: list[Mark], statuses: tuple[Status, ...]) -
     for status in statuses:
         for gpu, mark in zip(gpus, marks, strict=True):
             if mark.status == status:
-                groups.setdefault(mark.words, []).append(gpu["index"])
+                groups.setdefault(mark.words, []).append(gpu.index)
     phrases = []
     for words, indices in groups.items():
         several = "every GPU" if len(indices) == len(gpus) else f"each of GPUs {listed(indices, 8)}"
@@ -212,13 +278,9 @@ def _remarks(gpus: list[Gpu], marks: list[Mark], statuses: tuple[Status, ...]) -
 
 
 def _verdict(name: str, gpus: list[Gpu]) -> Verdict:
-    judge, healthy, prefixes = CHECKS[name]
+    judge, healthy, _ = CHECKS[name]
     marks = [judge(gpu, gpus) for gpu in gpus]
-    rows = [
-        {"index": gpu["index"], "status": mark.status, "label": mark.label}
-        | {key: value for key, value in (gpu | gpu["exercise"]).items() if key.startswith(prefixes)}
-        for gpu, mark in zip(gpus, marks, strict=True)
-    ]
+    rows = [_row(gpu, mark, name) for gpu, mark in zip(gpus, marks, strict=True)]
     statuses = [mark.status for mark in marks]
     for status in ("fail", "warn"):
         if status in statuses:
@@ -226,20 +288,16 @@ def _verdict(name: str, gpus: list[Gpu]) -> Verdict:
             unique = [fix for at, fix in enumerate(fixes) if fix not in fixes[:at]]
             return Verdict(status, _remarks(gpus, marks, ("fail", "warn")), {"gpus": rows}, unique)
     gaps = _remarks(gpus, marks, ("not_measured",))
-    tested = name in ("gpu.matmul", "gpu.copy")  # every card can do these, so one left out is a real gap
-    if "pass" not in statuses:
-        return Verdict("not_measured", gaps, {"gpus": rows}, optional=not tested)
-    if name == "gpu.p2p" and not any(0 in gpu["p2p"] for gpu in gpus):
+    passed = [gpu for gpu, status in zip(gpus, statuses, strict=True) if status == "pass"]
+    if name == "gpu.p2p" and not any(0 in gpu.health["p2p"] for gpu in gpus):
         healthy = "NCCL must copy through the host: there is no peer-to-peer access"
-    summary = f"{healthy} on {counted(statuses.count('pass'), 'GPU')}. {gaps}".strip()
-    return Verdict("not_measured" if tested and gaps else "pass", summary, {"gpus": rows})
+    summary = f"{healthy} on {counted(len(passed), 'GPU')}. {gaps}".strip() if passed else gaps
+    if not gaps:
+        return Verdict("pass", summary, {"gpus": rows})
+    # A model may lack a counter. But every card can run the tests, and can tell what its twin tells.
+    twins = any(other not in passed for gpu in passed for other in _alike(gpu, gpus))
+    return Verdict("not_measured", summary, {"gpus": rows}, optional=not (name in _TESTS or twins))
 
 
-def verdicts(gpus: list[Gpu], why_untested: str) -> dict[str, Verdict]:
-    """Readings that were taken again under load replace those at rest."""
-    cards = []
-    for gpu in gpus:
-        found = gpu.get("exercise", {})
-        skipped = found.get("busy") or why_not_idle(gpu) or f"was not tested: {why_untested}"
-        cards.append({**gpu, **found.get("loaded", {}), "exercise": {**found, "skipped": skipped}})
-    return {name: _verdict(name, cards) for name in CHECKS}
+def verdicts(gpus: list[Gpu]) -> dict[str, Verdict]:
+    return {name: _verdict(name, gpus) for name in CHECKS}

@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from faultbook.classes.gpu.xids import in_diagnosis
+from msgspec import to_builtins
+
+from faultbook.classes.gpu import xids
 from faultbook.records.checks import Check
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.views.blocks import Badge, Block, Heading, Picture, Table
@@ -25,14 +27,14 @@ _COLUMNS = {
     "gpu.copy": "Copy",
 }
 _NO_P2P = {1: "chipset", 2: "card", 3: "topology", 4: "disabled"}  # NVML's reasons
-_MOST_XIDS = 20
+_MOST_XIDS = 64
 
 
 def _named(indices: list[int]) -> str:
     return f"GPU{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"
 
 
-def _overview(found: dict[str, list[Row]]) -> Picture:
+def _overview(found: dict[str, list[Row]], lost: list[int]) -> Picture:
     by_gpu = list(zip(*found.values(), strict=True))
     indices = [rows[0]["index"] for rows in by_gpu]
 
@@ -46,6 +48,7 @@ def _overview(found: dict[str, list[Row]]) -> Picture:
     findings = [
         f"{words} on {_named(some)}" for words, some in (("a check failed", failed), ("a warning", warned)) if some
     ]
+    findings += [f"lost: {_named(lost)}"] if lost else []
     title = "; ".join(findings) or f"these checks found no fault on {len(indices)} GPU{'s' * (len(indices) > 1)}"
     caption = "Healthy: no ✗ (failed) and no ! (warning), and the rows look alike. A ? was not measured."
     caption += " For a deep hardware test, use DCGM: `dcgmi diag -r 3`."
@@ -97,7 +100,7 @@ def _speeds(matmuls: list[Row], copies: list[Row]) -> Picture:
     return Picture(title, draw, "Healthy: cards of one model have bars of about one length.", 1.2 + 0.28 * len(matmuls))
 
 
-def _xids(heading: str, xids: list[Row]) -> list[Block]:
+def _xids(heading: str, rows: list[Row]) -> list[Block]:
     def row(xid: Row) -> list[str | Badge]:
         where = xid["bus"] if xid.get("index") is None else f"GPU {xid['index']} ({xid['bus']})"
         status = badge(xid.get("status") or ("fail" if xid["unfit"] else "warn"))
@@ -105,20 +108,21 @@ def _xids(heading: str, xids: list[Row]) -> list[Block]:
         times = f" ({xid['count']:,} times)" * (xid["count"] > 1)
         return [
             status,
-            f"{xid['xid']}{times}",
+            f"{'SXid ' * xid.get('switch', False)}{xid['xid'] or 'none'}{times}",
             where + source,
             f"{xid['meaning'][0].upper()}{xid['meaning'][1:]}. {xid['action']}.",
         ]
 
-    table = Table(["", "Xid", "GPU", "Meaning and action"], [row(xid) for xid in xids[:_MOST_XIDS]])
-    cut = f" (the first {_MOST_XIDS} of {len(xids):,})" * (len(xids) > _MOST_XIDS)
-    return [Heading(heading + cut), table] if xids else []
+    table = Table(["", "Xid", "GPU", "Meaning and action"], [row(xid) for xid in rows[:_MOST_XIDS]])
+    cut = f" (the first {_MOST_XIDS} of {len(rows):,})" * (len(rows) > _MOST_XIDS)
+    return [Heading(heading + cut), table] if rows else []
 
 
 def from_probe(checks: list[Check], diagnosis: Diagnosis | None) -> list[Block]:
     measured = {check.id: check.measured for check in checks}
     found = {name: measured[name]["gpus"] for name in _COLUMNS if measured.get(name)}
-    blocks: list[Block] = [_overview(found)] if found else []
+    lost = measured.get("gpu.devices", {}).get("lost", [])
+    blocks: list[Block] = [_overview(found, lost)] if found else []
     if any(row["status"] != "not_measured" for row in found.get("gpu.p2p", ())):
         blocks.append(_peers(found["gpu.p2p"]))
     if any("matmul" in row for row in found.get("gpu.matmul", ())) and "gpu.copy" in found:
@@ -129,4 +133,15 @@ def from_probe(checks: list[Check], diagnosis: Diagnosis | None) -> list[Block]:
 
 
 def from_log(diagnosis: Diagnosis) -> list[Block]:
-    return _xids("Xids in the job's logs", in_diagnosis(diagnosis))
+    quoted = [line for finding in diagnosis.findings for line in finding.evidence]
+    by_source: dict[str, dict[int | None, str]] = {}
+    for source, number, text in [(e.source, e.line, e.text) for e in diagnosis.events] + [
+        (q.source, q.line, q.text) for q in quoted
+    ]:
+        by_source.setdefault(source, {})[number] = text
+    rows = [
+        {**to_builtins(xid), "source": source}
+        for source, lines in by_source.items()
+        for xid in xids.in_lines(lines.values())
+    ]
+    return _xids("Xids in the job's logs", sorted(rows, key=lambda row: not row["unfit"]))

@@ -1,76 +1,159 @@
-"""What each Xid means and what to do first. The actions follow NVIDIA's Xid catalogue for Ampere and newer."""
+"""Find the NVIDIA driver's reports in a kernel log, and explain them by xids.toml."""
 
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
 
-from faultbook.records.diagnosis import Diagnosis
-from faultbook.workers.xids import scan
+import msgspec
+from msgspec import Struct
 
-RESET = "Drain the node and reset the GPU"
-REBOOT = "Drain and reboot the node; if it returns, call the vendor"
-_RESTART = "Restart the job; if it returns on other GPUs too, debug the code"
-_NONE = "None by itself"
-
-# Each Xid's meaning and action, by whether the GPU is unfit until somebody acts.
-_UNFIT = {
-    46: ("the GPU stopped processing", RESET),
-    48: ("double-bit ECC error", RESET),
-    54: ("auxiliary power is not connected", "Have the power cables checked"),
-    62: ("a microcontroller halted", RESET),
-    64: ("remapping a memory row failed", f"{RESET}; then call the vendor"),
-    74: ("NVLink error", f"{RESET}; if it returns, call the vendor"),
-    79: ("the GPU fell off the bus", REBOOT),
-    95: ("uncontained memory error", RESET),
-    109: ("context switch timed out", RESET),
-    110: ("security fault", RESET),
-    119: ("the GPU's system processor (GSP) timed out", RESET),
-    120: ("the GPU's system processor (GSP) failed", RESET),
-    136: ("link training failed", RESET),
-    140: ("unrecovered ECC error", RESET),
-    143: ("the GPU failed to initialise", RESET),
-    155: ("NVLink error", RESET),
-    156: ("a resource was retired", RESET),
-    158: ("fatal timeout", RESET),
-}
-_FIT = {
-    8: ("the GPU stopped processing", _RESTART),
-    13: ("graphics engine exception, often an access out of range", _RESTART),
-    31: ("memory page fault, often an illegal address", _RESTART),
-    32: ("corrupt command stream", _RESTART),
-    43: ("a program's work was stopped after its own fault", _NONE),
-    45: ("clean-up after an earlier error or a killed process", "Follow the other Xid, if there is one"),
-    63: ("a memory row was marked for remapping", "None at once; the next GPU reset applies it"),
-    69: ("graphics engine class error", _RESTART),
-    92: ("many single-bit ECC errors", "None at once; watch the ECC counters"),
-    94: ("contained memory error", "Restart the job; reset the GPU when it is free"),
-    121: ("corrected error on the link to the CPU (C2C)", _NONE),
-    137: ("NVLink privilege error", _NONE),
-    **dict.fromkeys(range(144, 151), ("NVLink error", "Decode it with NVIDIA's Xid catalogue: some are fatal")),
-    **dict.fromkeys((37, 38, 44, 66, 67, 93, 106, 107, 141, 152, 153, 157, 160, 161), ("informational", _NONE)),
-    154: ("the driver names the recovery that another Xid needs", "Do what the line says"),
-}
+from faultbook.records.base import Fix
+from faultbook.records.diagnosis import Finding
+from faultbook.units import listed
 
 
-def explained(xids: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """What `workers.xids.scan` found, with `meaning`, `action` and `unfit`; the unfit first."""
-    rows = []
+class _Entry(Struct, forbid_unknown_fields=True):
+    codes: list[int]
+    recovery: str
+    meaning: str
+    then: str = ""
+
+
+class _Recovery(Struct, forbid_unknown_fields=True):
+    group: str
+    action: str
+
+
+class _Table(Struct, forbid_unknown_fields=True):
+    xid: list[_Entry]
+    recovery: dict[str, _Recovery]
+
+
+class Xid(Struct, kw_only=True):
+    """One kind of report from one device. These are the keys of a row of `gpu.xid`'s `measured`."""
+
+    bus: str  # empty where the line does not tell
+    xid: int | None  # None for a fault that the driver gives no number
+    switch: bool = False  # an SXid, from an NVSwitch
+    meaning: str
+    action: str
+    unfit: bool
+    known: bool = True
+    count: int = 1
+    text: str  # the latest line
+    age_s: float | None = None
+    index: int | None = None  # of the GPU, as in nvidia-smi
+
+    @property
+    def name(self) -> str:
+        return "A driver error" if self.xid is None else f"{'S' * self.switch}Xid {self.xid}"
+
+    @property
+    def device(self) -> str:
+        if self.index is not None:
+            return f"GPU {self.index}"
+        kind = "NVSwitch" if self.switch else "GPU"
+        return f"the {kind} at {self.bus}" if self.bus else f"an unnamed {kind}"
+
+
+_NUMBERED = re.compile(r"(?P<switch>S)?Xid \([^)]{0,60}\): (?P<code>\d{1,5})\b(?P<rest>.*)")
+_CUT = re.compile(r"NVRM: Xid|SXid \(")
+_BUS = re.compile(r"(?:\b[0-9a-f]{0,4}(?P<domain>[0-9a-f]{4}):)(?P<device>[0-9a-f]{2}:[0-9a-f]{2})\b", re.IGNORECASE)
+_FALLEN_OFF = 79
+
+
+@cache
+def _table() -> _Table:
+    return msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes(), type=_Table)
+
+
+def patterns() -> Mapping[str, str]:
+    """For each group, such as `xids.unfit`, a pattern that matches its numbers where the table would choose them."""
+    table, groups = _table(), dict[str, list[str]]()
+    for at, entry in enumerate(table.xid):
+        for code in entry.codes:
+            earlier = "".join(f"(?!{each.then})" for each in table.xid[:at] if code in each.codes)
+            own = f"(?={entry.then})" if entry.then else ""
+            groups.setdefault(f"xids.{table.recovery[entry.recovery].group}", []).append(rf"{code}\b{earlier}{own}")
+    groups["xids.known"] = [number for numbers in groups.values() for number in numbers]
+    return {name: f"(?:{'|'.join(numbers)})" for name, numbers in groups.items()}
+
+
+def _explain(line: str) -> tuple[int | None, bool, str, str] | None:
+    """The number, whether a switch reports it, its meaning and the name of its recovery."""
+    match = _NUMBERED.search(line)
+    if match and match["switch"]:
+        if re.search("non-?fatal", match["rest"], re.IGNORECASE):
+            return int(match["code"]), True, "NVSwitch error that is not fatal", "watch"
+        if "Fatal" in match["rest"]:
+            return int(match["code"]), True, "fatal NVSwitch error", "reboot"
+        return int(match["code"]), True, "not known here", "unknown"
+    if match or "fallen off the bus" in line:
+        code, rest = (int(match["code"]), match["rest"]) if match else (_FALLEN_OFF, "")
+        entry = next((each for each in _table().xid if code in each.codes and re.match(each.then, rest)), None)
+        return (code, False, entry.meaning, entry.recovery) if entry else (code, False, "not known here", "unknown")
+    if "RmInitAdapter failed" in line:
+        return None, False, "the driver could not start the GPU", "reboot"
+    return (None, False, "an Xid line that was cut before its number", "unknown") if _CUT.search(line) else None
+
+
+class Scan:
+    """Each kind of report of each device once, with its count and its latest line."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[object, ...], Xid] = {}
+        self._last_bus = ""
+
+    def add(self, line: str, age_s: float | None = None) -> None:
+        if "Xid" not in line and "NVRM" not in line and "fallen off" not in line:
+            return
+        address = _BUS.search(line, max(line.find("NVRM"), 0))
+        bus = f"{address['domain']}:{address['device']}".lower() if address else ""
+        self._last_bus = bus or self._last_bus
+        if explained := _explain(line):
+            code, switch, meaning, name = explained
+            if code == _FALLEN_OFF:  # one form of it names the GPU two lines earlier
+                bus = self._last_bus
+            recovery, key = _table().recovery[name], (bus, code, switch, name)
+            self._found[key] = Xid(
+                bus=bus,
+                xid=code,
+                switch=switch,
+                meaning=meaning,
+                action=recovery.action,
+                unfit=recovery.group == "unfit",
+                known=recovery.group != "unknown",
+                count=self._found[key].count + 1 if key in self._found else 1,
+                text=line.strip()[:300],
+                age_s=age_s,
+            )
+
+    def __iter__(self) -> Iterator[Xid]:
+        """The unfit first."""
+        return iter(sorted(self._found.values(), key=lambda xid: not xid.unfit))
+
+
+def in_lines(lines: Iterable[str]) -> list[Xid]:
+    scan = Scan()
+    for line in lines:
+        scan.add(line)
+    return list(scan)
+
+
+def by_kind(xids: Iterable[Xid]) -> list[tuple[Xid, str]]:
+    """Each kind of report once, with the words for every device that gave it."""
+    kinds: dict[tuple[str, str], list[Xid]] = {}
     for xid in xids:
-        code = xid["xid"]
-        meaning, action = (
-            _UNFIT.get(code) or _FIT.get(code) or ("not known here", "Look it up in NVIDIA's Xid catalogue")
-        )
-        unfit = code in _UNFIT
-        if code == 154 and (asked := re.search(r"to 0x[1-9a-f] \((.*)\)", xid["text"])):
-            action, unfit = REBOOT if "Reboot" in asked[1] else RESET, True
-        rows.append({**xid, "meaning": meaning, "action": action, "unfit": unfit})
-    return sorted(rows, key=lambda row: not row["unfit"])
+        kinds.setdefault((xid.name, xid.meaning), []).append(xid)
+    return [(alike[0], listed((xid.device for xid in alike), 16)) for alike in kinds.values()]
 
 
-def in_diagnosis(diagnosis: Diagnosis) -> list[dict[str, Any]]:
-    """The Xids among a job's events and evidence, each with the log that it is in."""
-    by_source: dict[str, dict[int | None, str]] = {}
-    quoted = [(line.source, line.line, line.text) for finding in diagnosis.findings for line in finding.evidence]
-    for source, number, text in (*((e.source, e.line, e.text) for e in diagnosis.events), *quoted):
-        by_source.setdefault(source, {})[number] = text
-    return explained({**xid, "source": source} for source, lines in by_source.items() for xid in scan(lines.values()))
+def fixes(xids: Iterable[Xid]) -> list[Fix]:
+    return [Fix(f"{xid.name} on {devices}: {xid.action}.") for xid, devices in by_kind(xids)]
+
+
+def annotate(finding: Finding, lines: Iterable[str]) -> None:
+    """Say what each Xid in these lines of the job's logs means, and name every GPU that it hit."""
+    kinds = by_kind(in_lines(lines))[:8]
+    finding.notes += [f"{xid.name} on {devices}: {xid.meaning}. {xid.action}." for xid, devices in kinds]
