@@ -1,4 +1,7 @@
+import base64
 import json
+import re
+import shutil
 
 import faultbook
 import nbformat
@@ -6,6 +9,7 @@ import pytest
 from faultbook.records.checks import Check
 from faultbook.reports.redaction import redacted
 from faultbook.views import blocks, html
+from logs import steps, traceback
 from nbformat import v4
 from support import assert_refused, cli
 
@@ -78,8 +82,28 @@ SECRETS = [
     *((f"{home}{{}}/x", "adalove") for home in ("/home/users/", "/global/homes/a/", "/home1/08123/", "/home/CORP/")),
     *((f"{home}{{}}/x", "adalove") for home in ("/fsx/home-", "/data/user/", "/u/", "~")),
     ("/home/{0}/x USER={0} {0}@node1 /scratch/{0}_runs", "adalove"),
+    *((form, "minioadmin") for form in ("[('A', '1'), ('MINIO_SECRET_KEY', '{}')]", '["DB_PASSWORD",\n "{}"]')),
+    *((form, "minioadmin") for form in ("│ MINIO_SECRET_KEY │ {} │", "DB_PASSWORD    {}", "<password>{}</password>")),
+    ("<name>fs.s3a.secret.key</name>\n<value>{}</value>", "minioadmin"),
+    ('{{"Name": "DB_PASSWORD", "Value": "{}"}}', "hunter2"),
+    *((f"secret_key: {mark}\n  {{}}\nbucket: b", "s3cr3t") for mark in (">-", "|", "|2+ # ours", "")),
+    ("- name: DB_PASSWORD\n  value: >-\n    {}\n- name: A", "hunter2"),
+    ("[rank0]:   secret_key: >-\n[rank0]:     {}\n[rank0]:   bucket: b", "hunter2"),
+    ("INFO config secret_key: >-\n  {}\nINFO next", "hunter2"),
+    ("AWS Secret Access Key [None]: {}\nDefault region name [None]: eu", "wJalr/K7MDENG"),
+    ("AWS Access Key ID [****************ABCD]: {}", "minioadmin"),
+    ("wandb: Paste an API key from your profile and hit enter, or press ctrl+c to quit: {}", HEX),
+    ("wandb: Paste an API key from your profile and hit enter, or press ctrl+c to quit:\n {}\n", HEX),
+    ("Enter your token (input will not be visible): {}", "abc123"),
+    ("Password for 'https://me@example': {}", "hunter2"),
+    ("[sudo] password for root: {}", "hunter2"),
 ]
 INNOCENT = [
+    "/scratch/user/jobs/1/x /user/project/y /home/user/chemprop/z: 3 jobs of chemprop",
+    "CUDA_HOME=/opt/toolkit HF_HOME=/srv/hub HOME=/root USER: Describe the image\nUSER: Hello",
+    "['HF_TOKEN', 'WANDB_API_KEY'] ('token', 'label', 'position') getenv('HF_TOKEN', '') password=''",
+    "credentials:\n  region: eu\n  profile: dev\ntokens (k): 512\nEnter the number of tokens: 512",
+    "AWS Secret Access Key [None]: \nDefault region name [None]: eu\nPaste an API key and hit enter: ········",
     "--tokenizer gpt2 --max_tokens 512 --num_tokens=7 tokens_per_s: 9000 pad_token=<pad> eos_token='</s>'",
     "hub_token=None use_auth_token=True HF_TOKEN=$HF_TOKEN TOKENIZERS_PARALLELISM=false HF_TOKEN_PATH=/run/t",
     "store_based_barrier_key:1 KeyError: 'weight' PWD=/srv hf_hub_download hf_quantizer",
@@ -104,6 +128,140 @@ def test_a_secret_goes_and_is_counted(form, secret):
 @pytest.mark.parametrize("line", INNOCENT)
 def test_evidence_stays_readable(line):
     assert redacted(line) == (line, {})
+
+
+@pytest.mark.parametrize(
+    ("form", "kept"),
+    [
+        ("DB_PASSWORD={}\nnext line", "\nnext line"),
+        ("password: {}", ""),
+        ("train.py --password {} --lr 1", " --lr 1"),
+        ("+ export 'DB_PASSWORD={}'", "'"),
+        ("DB_PASSWORD={} python train.py", " python train.py"),
+        ("db(password={}, port=5)", ", port=5)"),
+        ("sshpass -p '{}' ssh", "' ssh"),
+        ('"password": "a\\"{}", "port": 5', '", "port": 5'),
+        ("secret_key: |\n  {0}\n\n  {0}\nbucket: b", "\nbucket: b"),
+    ],
+)
+def test_every_word_of_a_password_goes(form, kept):
+    clean, removed = redacted(form.format("correct horse b4ttery staple"))
+    assert not {"correct", "horse", "b4ttery", "staple"} & set(re.findall(r"\w+", clean))
+    assert clean.endswith("[REDACTED]" + kept) and sum(removed.values()) <= 1
+
+
+@pytest.mark.parametrize("wrap", ["\n", " │\n│ ", "\\\n  ", '"\n    "', "</span>\n<span style='x'>"])
+@pytest.mark.parametrize(
+    ("before", "token"),
+    [
+        ("with ", f"hf_{BODY}"),
+        ("", f"ghp_{BODY}ab"),
+        ("wandb login ", HEX),
+        ("AWS_SECRET_ACCESS_KEY=", f"{BODY}/+xQ7z"),
+    ],
+)
+def test_both_halves_of_a_wrapped_token_go(before, token, wrap):
+    for cut in range(1, len(token)):
+        clean = redacted(f"{before}{token[:cut]}{wrap}{token[cut:]}\nTraceback (most")[0]
+        assert clean == f"{before}[REDACTED]{wrap}[REDACTED]\nTraceback (most", cut
+
+
+@pytest.mark.parametrize(
+    "naming",
+    [
+        "/home/adal/x",
+        "USER=adal",
+        "HOME=/gpfs/lab/adal",
+        "{'LOGNAME': 'adal'}",
+        "('USER', 'adal')",
+        'declare -x HOME="/nfs/adal/"',
+        "UserId=adal(1001)",
+        "(env) adal@login1:~/x$ ls",
+        "/tmp/torchinductor_adal/x.py",
+        "wandb: Currently logged in as: adal (lab)",
+    ],
+)
+def test_a_user_name_goes_wherever_it_recurs(naming):
+    uses = "--wandb_entity {0} sft_{0} {0}-run2 /scratch/{0} {0}/model {0}.log %2F{0} {1}'s sft{1} adalora"
+    clean, removed = redacted([naming, uses.format("adal", "Adal")])
+    assert (clean[1], removed) == (uses.format("USER", "USER"), {"user name": 1})
+    assert "adal" not in clean[0]
+
+
+def test_pairs_and_variables_in_data():
+    data = [
+        ["MINIO_SECRET_KEY", "minioadmin"],
+        {"name": "DB_PASSWORD", "value": "pw"},
+        {"USER": "adal"},
+        "adal minioadmin",
+    ]
+    gone = "[REDACTED]"
+    assert redacted(data)[0] == [
+        ["MINIO_SECRET_KEY", gone],
+        {"name": "DB_PASSWORD", "value": gone},
+        {"USER": "USER"},
+        f"USER {gone}",
+    ]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "NCCL WARN NET/IB : Got completion from peer {}<50000> with error 12",
+        "Connection closed by remote peer {}<50000>",
+        "pdsh@{}: localhost: ssh exited with exit code 1",
+        "pdsh@localhost: {}: ssh exited with exit code 1",
+        "WORLD INFO DICT: {{'localhost': [0, 1], '{}': [0, 1]}}",
+        "global_rank_mapping=defaultdict(<class 'list'>, {{'{}': [0, 1]}})",
+        "Running on the following workers: localhost,{}",
+        "cmd = pdsh -S -f 1024 -w {},localhost export",
+        "{} slots=8",
+        "slurmstepd-{}: error",
+        "SLURM_JOB_NODELIST={}",
+        "--master_addr {} --master_port 1",
+        "ssh: connect to host {} port 22",
+        "#  Rank  0 Group  0 Pid 7 on {} device  0",
+    ],
+)
+@pytest.mark.parametrize("host", ["zeus", "dgx-a7"])
+def test_a_host_is_recognised(form, host):
+    assert redacted(form.format(host), alias_hosts=True) == (form.format("host-1"), {"host": 1})
+    assert redacted(form.format(host))[0] == form.format(host)
+
+
+def test_world_info_is_encoded_again_with_aliases():
+    def flag(*hosts):
+        return "--world_info=" + base64.urlsafe_b64encode(json.dumps({h: [0] for h in hosts}).encode()).decode()
+
+    clean = redacted([flag("zeus", "dgx-a7", "10.0.0.7"), "zeus died"], alias_hosts=True)[0]
+    assert clean == [flag("host-2", "host-1", "address-1"), "host-2 died"]
+    assert redacted(clean, alias_hosts=True)[0] == clean
+    assert redacted(flag("zeus", "dgx-a7")[:-9], alias_hosts=True)[0] == "--world_info=[REDACTED]"
+
+
+@pytest.mark.parametrize("given", ["log", "archive", "stdin", "saved diagnosis"])
+def test_a_postmortem_learns_from_lines_that_it_does_not_quote(given, tmp_path):
+    top = "USER=adal\nDB_PASSWORD=swordfish\nsecret_key: >-\n  t0ps3cret\nWORLD INFO DICT: {'zeus': [0]}\n"
+    log = top + steps(30_000) + traceback("ValueError: sft_adal on zeus refused swordfish and t0ps3cret")
+    path = tmp_path / "job.log"
+    path.write_text(log)
+    if given == "archive":
+        path = shutil.make_archive(tmp_path / "logs", "gztar", tmp_path, "job.log")
+    elif given == "saved diagnosis":
+        (tmp_path / "saved.json").write_text(faultbook.triage(path).to_json())
+        path = tmp_path / "saved.json"
+    if given == "stdin":
+        cli("postmortem", "-", "-o", tmp_path / "out.json", "--alias-hosts", input=log)
+    else:
+        faultbook.postmortem(path, out=tmp_path / "out.json", alias_hosts=True)
+    report = faultbook.load(tmp_path / "out.json")
+    assert report.diagnosis.findings[0].summary == "ValueError: sft_USER on host-1 refused [REDACTED] and [REDACTED]"
+    assert "Redaction" not in report.limits
+
+
+def test_a_postmortem_says_when_its_log_was_not_at_hand(tmp_path):
+    (tmp_path / "saved.json").write_text(faultbook.triage(text=traceback("KeyError: 1")).to_json())
+    assert "only the quoted lines of <text>" in faultbook.postmortem(tmp_path / "saved.json").limits["Redaction"]
 
 
 def test_a_value_named_once_goes_everywhere():
@@ -204,6 +362,14 @@ def test_a_used_notebook_loses_secrets_and_widgets_and_keeps_images(used, tmp_pa
     assert image[:-1] in shared.cells[0].outputs[1].data["text/html"]
     assert shared.cells[0].outputs[0].text == "10%\r20%\r[REDACTED]\r\n"
     assert shared.cells[1].source == "Mine"
+
+
+def test_a_large_notebook_shows_progress_and_a_token_may_span_two_outputs(tmp_path):
+    outputs = [v4.new_output("stream", text=text) for text in (steps(60_000) + f"hf_{BODY[:5]}", f"{BODY[5:]}\n")]
+    nbformat.write(v4.new_notebook(cells=[v4.new_code_cell(outputs=outputs)]), tmp_path / "used.ipynb")
+    said = []
+    assert faultbook.redact(tmp_path / "used.ipynb", tmp_path / "out.ipynb", progress=said.append)
+    assert said[0].startswith("Redacting") and BODY[5:] not in (tmp_path / "out.ipynb").read_text()
 
 
 def test_redact_refuses_what_is_no_notebook_and_a_file_that_exists(used, tmp_path):

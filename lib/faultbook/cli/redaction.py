@@ -15,13 +15,16 @@ def command(
     alias_hosts: AliasHosts = False,
     force: Force = False,
 ) -> None:
-    """Copy a notebook without its secrets, user names and widget state. Images are not scrubbed."""
+    """Copy a notebook without its secrets, user names and widget state. Images are not scrubbed.
+
+    A secret with neither a known form nor a telling name stays, so read the copy. The limit is 512 MiB.
+    """
     from faultbook.reports.used_notebook import redact
     from faultbook.views.account import removed_text
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        removed = redact(notebook, out, alias_hosts=alias_hosts, force=force)
+        removed = redact(notebook, out, alias_hosts=alias_hosts, force=force, progress=progress)
     progress(f"Wrote {out}. {removed_text(removed)}")
     for warning in caught:
         progress(f"Warning: {warning.message}")

@@ -17,16 +17,21 @@ _MOST_EVENTS, _FULL_EVENTS, _BRIEF_TEXT = 10_000, 300, 80
 
 
 def triage(
-    *paths: PathLike, text: Text | None = None, progress: Callable[[str], None] | None = None, hung: bool = False
+    *paths: PathLike,
+    text: Text | None = None,
+    progress: Callable[[str], None] | None = None,
+    hung: bool = False,
+    tap: Callable[[bytes], None] | None = None,
 ) -> Diagnosis:
     """Name the first cause of a job's failure, and its rank.
 
     `paths` are logs, folders, globs, Flight Recorder dumps, a record of `faultbook watch`, or `-` for stdin.
     `text` is a log's content, or files' contents by name. `progress` is told how a long read is going.
     `hung` says that the job is stuck, so that a log with no error gets a finding, chosen by where it stops.
+    `tap` is given all the text of the logs, chunk by chunk.
     """
     catalogue = load_catalogue()
-    intake = take_in(paths, text, catalogue, progress)
+    intake = take_in(paths, text, catalogue, progress, tap)
     if intake.saved:
         return intake.saved
     clues = intake.reader.clues.kept

@@ -25,6 +25,8 @@ _MOST_UNREAD = 200
 _MOST_NESTED_ARCHIVES = 3
 _PROGRESS_EVERY_S = 1.0
 
+Tap = Callable[[bytes], None]
+
 
 class Intake(Struct):
     reader: Reader
@@ -80,16 +82,22 @@ def _cannot_read(unread: list[Unread]) -> str:
     return f"cannot read {unread[0].source}{others}: {unread[0].reason}"
 
 
+def _tapped(chunks: Iterator[bytes], tap: Tap) -> Iterator[bytes]:
+    for chunk in chunks:
+        tap(chunk)
+        yield chunk
+
+
 class _Sorter:
     """Reads logs as it meets them, and sets the other kinds of file aside."""
 
-    def __init__(self, intake: Intake, progress: Callable[[str], None] | None) -> None:
+    def __init__(self, intake: Intake, progress: Callable[[str], None] | None, tap: Tap | None) -> None:
         self.dumps: list[tuple[str, Path | bytes]] = []
         self.saved: list[tuple[str, bytes]] = []
         self.archives: list[Input] = []  # found in a folder
         self.read_in_part = False
         self._intake, self._progress, self._due = intake, progress, time.monotonic() + _PROGRESS_EVERY_S
-        self._which_file = ""
+        self._tap, self._which_file = tap, ""
 
     def take_all(self, inputs: list[Input]) -> None:
         for number, item in enumerate(inputs, 1):
@@ -146,8 +154,9 @@ class _Sorter:
                 self._progress(f"Reading {item.name}{self._which_file}: {size_text(stream.size)}{share}")
 
         intake, numbers = self._intake, LineNumbers()
+        chunks = text_chunks(head, chunks, numbers)
         try:
-            intake.reader.read(item.name, text_chunks(head, chunks, numbers), tick)
+            intake.reader.read(item.name, _tapped(chunks, self._tap) if self._tap else chunks, tick)
         finally:
             if numbers.in_file:
                 intake.moved_lines[item.name] = numbers
@@ -161,11 +170,15 @@ class _Sorter:
 
 
 def take_in(
-    paths: Sequence[PathLike], text: Text | None, catalogue: Catalogue, progress: Callable[[str], None] | None
+    paths: Sequence[PathLike],
+    text: Text | None,
+    catalogue: Catalogue,
+    progress: Callable[[str], None] | None,
+    tap: Tap | None = None,
 ) -> Intake:
     found = gather(paths, text)
     intake = Intake(Reader(catalogue), unread=found.unread, missing=found.missing)
-    sorter = _Sorter(intake, progress)
+    sorter = _Sorter(intake, progress, tap)
     sorter.take_all(found.inputs)
     # Beside logs, an archive is as likely a shard of the data set or a copy of those logs.
     if intake.sources or sorter.dumps or found.records:

@@ -76,7 +76,7 @@ def _from(text: str, start: int) -> str:
 
     before = min(start, MOST_TEXT)
     window = text[start - before : start + MOST_TEXT]
-    for _, begins, ends in list(secrets(window)):
+    for _, begins, ends, *_ in sorted(secrets(window), key=lambda secret: -secret.start):
         if begins < before + 120:
             window = window[:begins] + "*" * (ends - begins) + window[ends:]
     return window[before:]

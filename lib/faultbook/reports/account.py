@@ -37,7 +37,9 @@ def _probes(material: Material) -> list[Checks]:
     return [result for result in results if id(result) in kept]
 
 
-def assemble(material: Material, notes: Notes, *, redact: bool, alias_hosts: bool) -> Postmortem:
+def assemble(
+    material: Material, notes: Notes, *, redact: bool, alias_hosts: bool, progress: Progress | None = None
+) -> Postmortem:
     if alias_hosts and not redact:
         raise FaultbookError("aliasing hosts is a part of redaction, which was turned off")
     diagnosis, probes = material.diagnosis, _probes(material)
@@ -54,7 +56,11 @@ def assemble(material: Material, notes: Notes, *, redact: bool, alias_hosts: boo
         limits=coverage.limits(probes),
     )
     if redact:
-        report, removed = redacted(report, alias_hosts=alias_hosts)
+        gone = material.logs.search(diagnosis, alias_hosts, progress)
+        if gone and not material.removed:
+            others = f" and {len(gone) - 1:,} more" if len(gone) > 1 else ""
+            report.limits["Redaction"] = f"only the quoted lines of {gone[0]}{others} were at hand to search"
+        report, removed = redacted(report, alias_hosts=alias_hosts, known=material.logs.learnt)
         report.removed = dict(Counter(material.removed) + Counter(removed))
     return report
 
@@ -86,7 +92,9 @@ def postmortem(
     if out is not None:
         exporter(Path(out))  # refuse a bad name before a long read
     material = gather(paths, progress)
-    report = assemble(material, as_notes(title, notes, actions), redact=redact, alias_hosts=alias_hosts)
+    report = assemble(
+        material, as_notes(title, notes, actions), redact=redact, alias_hosts=alias_hosts, progress=progress
+    )
     if out is not None:
         export(report, out, force)
     return report

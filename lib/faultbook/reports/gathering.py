@@ -1,32 +1,68 @@
 """Sort what a user named into logs, saved results and notes."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec import Struct, field, structs
 
 from faultbook.case import Case
+from faultbook.causes.catalogue import load_catalogue
 from faultbook.children import Progress
 from faultbook.diagnosis.pipeline import triage
 from faultbook.errors import FaultbookError
-from faultbook.files import PathLike
+from faultbook.files import PathLike, bundled
+from faultbook.inputs.intake import take_in
 from faultbook.inputs.sources import expand
 from faultbook.records.account import Notes, Postmortem
 from faultbook.records.base import Result
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.records.stored import from_json, is_result, load
+from faultbook.reports.redaction import Learnt
 
 _NOTEBOOK_DATA = re.compile(r'^incident = faultbook\.load\(json\.loads\(r"""(.*)"""\)\)$', re.MULTILINE)
 _WRITTEN = re.compile(rb"Written \d{4}-\d\d-\d\d [\d:]+ UTC\. (?:Removed: |Redaction )")
+
+
+class LogsBehind(Struct):
+    """An account quotes few lines of its logs, and the line that names a user or a secret is seldom among them."""
+
+    paths: list[str] = []  # besides the sources that the diagnosis names
+    text: dict[str, bytes] = {}  # pasted or uploaded, by name
+    heard: set[str] = set()  # sources that were searched as they were diagnosed
+    learnt: Learnt = field(default_factory=Learnt)
+    searched: set[tuple[bool, tuple[str, ...]]] = set()
+
+    def listener(self, hosts: bool = True) -> Callable[[bytes], None]:
+        return self.learnt.listener(hosts=hosts)
+
+    def search(self, diagnosis: Diagnosis | None, hosts: bool, progress: Progress | None) -> list[str]:
+        """Learn from the whole of each log, once. Returns the names of those that are no longer at hand."""
+        names = [source.name for source in diagnosis.sources if source.lines] if diagnosis else []
+        files = {name: _file_of(name) for name in names if name not in self.heard and name not in self.text}
+        given = [path for path in self.paths if os.path.isfile(path) or os.path.isdir(path)]
+        paths = tuple(dict.fromkeys([*filter(None, files.values()), *given]))
+        if (paths or self.text) and self.searched.isdisjoint({(True, paths), (hosts, paths)}):
+            with contextlib.suppress(FaultbookError):
+                take_in(paths, self.text, load_catalogue(), progress, self.listener(hosts))
+            self.searched.add((hosts, paths))
+        return [name for name, file in files.items() if not (file or given)]
+
+
+def _file_of(source: str) -> str | None:
+    """The log of this name, the archive that holds it, or the bundled example."""
+    places = (Path(source), *Path(source).parents, bundled("data") / source)
+    return next((str(place) for place in places if os.path.isfile(place)), None)
 
 
 class Material(Struct):
     results: list[Result] = []  # saved diagnoses among them
     notes: Notes = field(default_factory=Notes)
     removed: dict[str, int] = {}  # by the redaction of a postmortem that is being reused
+    logs: LogsBehind = field(default_factory=LogsBehind)
 
     @property
     def diagnosis(self) -> Diagnosis | None:
@@ -107,7 +143,10 @@ def gather(paths: Sequence[PathLike], progress: Progress | None) -> Material:
             elif not os.path.isdir(path) or not os.access(path, os.R_OK) or _add_folder(material, path):
                 logs.append(name)
     if logs:
-        material.results.insert(0, triage(*logs, progress=progress))
+        is_piped = any(name == "-" or Path(name).is_fifo() for name in logs)  # so it cannot be read again
+        diagnosis = triage(*logs, progress=progress, tap=material.logs.listener() if is_piped else None)
+        material.logs.heard.update(source.name for source in diagnosis.sources if is_piped)
+        material.results.insert(0, diagnosis)
     if not material.results:
         raise FaultbookError(f"{paths[0]} holds no diagnosis or result yet")
     if diagnoses := [result for result in material.results if isinstance(result, Diagnosis)]:
