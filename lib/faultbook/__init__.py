@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from faultbook.cluster.session import preflight
     from faultbook.diagnosis.pipeline import triage
     from faultbook.drills.runner import drill
+    from faultbook.many_jobs.survey import jobs
     from faultbook.probes import probe
     from faultbook.records.stored import load
     from faultbook.reports.account import postmortem
@@ -21,6 +22,7 @@ __all__ = [
     "__version__",
     "check_spawn",
     "drill",
+    "jobs",
     "load",
     "postmortem",
     "preflight",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "check_spawn": "classes.fds.spawn_arguments",
     "drill": "drills.runner",
+    "jobs": "many_jobs.survey",
     "load": "records.stored",
     "postmortem": "reports.account",
     "preflight": "cluster.session",

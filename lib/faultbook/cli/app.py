@@ -11,6 +11,7 @@ from faultbook.version import __version__
 _COMMANDS = {
     "lab": "workbook",
     "triage": "logs",
+    "jobs": "many_jobs",
     "probe": "probes",
     "preflight": "cluster",
     "watch": "watching",

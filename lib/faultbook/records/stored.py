@@ -14,10 +14,12 @@ from faultbook.records.base import SCHEMA, Result
 from faultbook.records.checks import Checks
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.records.drills import Drill, DrillList
+from faultbook.records.jobs import Jobs
 from faultbook.records.live import Stacks, Watched
 
 KINDS = {
-    kind.__struct_config__.tag: kind for kind in (Diagnosis, Checks, Drill, DrillList, Stacks, Watched, Postmortem)
+    kind.__struct_config__.tag: kind
+    for kind in (Diagnosis, Checks, Drill, DrillList, Stacks, Watched, Postmortem, Jobs)
 }
 _HEADER = re.compile(rb'\W{0,12}\{\s*"(?:schema": ?\d+,\s*"kind": ?"\w+"|kind": ?"\w+",\s*"schema": ?\d)')
 _MOST_PARSED_BYTES = 64 << 20

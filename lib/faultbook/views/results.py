@@ -12,6 +12,7 @@ from faultbook.records.base import Result
 from faultbook.records.checks import Check, Checks
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.records.drills import Drill, DrillList
+from faultbook.records.jobs import Jobs
 from faultbook.records.live import Stacks, Watched
 from faultbook.units import listed
 from faultbook.views.blocks import Block, Details, Picture
@@ -29,6 +30,7 @@ _VIEWS = {
     "diagnosis": "diagnosis",
     "drill": "drills",
     "drills": "drills",
+    "jobs": "jobs",
     "postmortem": "account",
     "stacks": "stack_groups",
     "watched": "watched",
@@ -108,6 +110,13 @@ def _runs(drill: Drill) -> "DataFrame":
     return _table(rows)
 
 
+def _jobs(result: Jobs) -> "DataFrame":
+    import pandas
+
+    table = _table(result.jobs)
+    return table.assign(time=pandas.to_datetime(table["time"], unit="s", utc=True))
+
+
 def _samples(watched: Watched) -> "DataFrame":
     """A figure that is kept for each process, disk or GPU gets a column for each, such as `rss_bytes.4711`."""
     import pandas
@@ -131,6 +140,8 @@ def frame(result: Result, check_id: str | None) -> "DataFrame":
             return _runs(result)
         case DrillList():
             return _table(result.summaries or [{"name": name} for name in result.drills])
+        case Jobs():
+            return _jobs(result)
         case Stacks():
             return _table(result.groups, ("ranks", "pids", "collective", "odd", "frames"))
         case Watched():

@@ -1,0 +1,82 @@
+"""Read saved `sacct --parsable2` output, and add what it knows to the jobs' rows."""
+
+import re
+from contextlib import suppress
+from datetime import datetime, timezone
+from itertools import islice
+from pathlib import Path
+
+from faultbook.cluster.hostlists import expand
+from faultbook.errors import FaultbookError
+from faultbook.inputs.decoding import text_lines
+from faultbook.records.diagnosis import Action
+from faultbook.records.jobs import JobRow
+
+Record = dict[str, str]  # by column, in lower case
+
+_ELAPSED = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)(?:\.\d+)?")
+_GPUS = re.compile(r"gres/gpu=(\d+)|gpu(?::[\w.-]+)?[:=](\d+)")
+# What a state proves of a job whose log shows no cause: the cause, the reason of a kill, and the action.
+_STATES: dict[str, tuple[str, str | None, Action]] = {
+    "TIMEOUT": ("job.killed", "time_limit", "investigate"),
+    "DEADLINE": ("job.killed", "time_limit", "investigate"),
+    "PREEMPTED": ("job.killed", "preempted", "requeue"),
+    "NODE_FAIL": ("job.killed", "node_failure", "requeue"),
+    "BOOT_FAIL": ("job.killed", "node_failure", "requeue"),
+    "CANCELLED": ("job.killed", "cancelled", "investigate"),
+    "OUT_OF_MEMORY": ("memory.host_oom", None, "fix_first"),
+    "FAILED": ("unknown", None, "investigate"),
+}
+_NO_FAILURE: tuple[None, None, Action] = (None, None, "investigate")
+
+
+def records(path: Path) -> dict[str, Record] | None:
+    """By job id, without the jobs' steps. None if the file is not sacct's."""
+    if not path.is_file() or re.search(r"\d\.(?:out|err)$", path.name):
+        return None
+    try:
+        lines = filter(None, text_lines(path))
+        header = [name.strip().lower() for line in islice(lines, 1) for name in line.split("|")]
+        if len(header) < 2 or not {"jobid", "jobidraw"} & set(header):
+            return None
+        rows = [dict(zip(header, line.split("|"), strict=False)) for line in lines]
+    except FaultbookError:  # it becomes a row that says why it could not be read
+        return None
+    ids = ((row.get(column, "").strip(), row) for row in rows for column in ("jobidraw", "jobid"))
+    return {job_id: row for job_id, row in ids if job_id and "." not in job_id}
+
+
+def _seconds(record: Record) -> float | None:
+    if record.get("elapsedraw", "").isdecimal():
+        return float(record["elapsedraw"])
+    found = _ELAPSED.fullmatch(record.get("elapsed", ""))
+    if not found:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _hosts(text: str) -> list[str]:
+    with suppress(FaultbookError):
+        return [] if text.startswith("None") else expand(text)
+    return []
+
+
+def add_to(row: JobRow, record: Record) -> None:
+    row.nodes = _hosts(record.get("nodelist", "")) or row.nodes
+    row.state = record.get("state", "").partition(" ")[0].rstrip("+")
+    gpus, seconds = _GPUS.search(record.get("alloctres") or record.get("allocgres", "")), _seconds(record)
+    if gpus and seconds is not None:
+        row.gpu_hours = round(int(gpus[1] or gpus[2]) * seconds / 3600, 3)
+    with suppress(ValueError):
+        row.time = datetime.fromisoformat(record.get("end", "")).replace(tzinfo=timezone.utc).timestamp()
+    cause, reason, action = _STATES.get(row.state, _NO_FAILURE)
+    unexplained = row.cause is None or (row.cause, row.reason) in (("unknown", None), ("job.killed", "unknown"))
+    if cause and unexplained and not (cause == "unknown" and row.cause):
+        row.outcome, row.cause, row.reason, row.action, row.confidence = "failed", cause, reason, action, "likely"
+        row.summary, row.fault = f"The log shows no cause, and sacct says {row.state}.", f"{cause} {reason}"
+        row.ranks, row.hosts = [], []
+    elif row.state == "COMPLETED" and row.outcome == "no_end":
+        row.outcome, row.action, row.summary = "finished", None, "sacct says COMPLETED."
+    if row.reason == "node_failure" and (failed := _hosts(record.get("failednode", ""))):
+        row.hosts, row.action = failed, "exclude_hosts"
