@@ -1,0 +1,125 @@
+"""The fixes that fit a job, the user's line, and the action."""
+
+import faultbook
+import pytest
+
+SITE = """
+[[cause]]
+id = "site.licence"
+title = "No licence"
+explanation = "All seats were taken."
+action = "requeue"
+fixes = [{ id = "seats", text = "general seats" }, { text = "general" }]
+
+[[signature]]
+id = "collective.site_seats"
+anchors = ["no seats left"]
+pattern = 'for (?P<product>\\S+)(?: (?P<solver_version>[\\d.]+))?'
+cause = "site.licence"
+fixes = [
+  { id = "seats", text = "slurm", code = "--licenses=<<product>>", when = { scheduler = "slurm" } },
+  { text = "old", when = { solver_version = ">=2.0,<2.4" } },
+  { text = "own", unless = { product = ["mesher", "viewer"] }, source = "https://example.org/seats" },
+]
+"""
+SLURM = "srun: error: gpu01: task 0: Exited with exit code 1\n"
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    (tmp_path / "site.toml").write_text(SITE)
+    monkeypatch.setenv("FAULTBOOK_CATALOGUE", str(tmp_path / "site.toml"))
+
+
+def top(text):
+    return faultbook.triage(text=text).findings[0]
+
+
+def traceback(rank, *frames, error="KeyError: 'labels'"):
+    lines = [f'  File "{file}", line {line}, in {function}' for file, line, function in frames]
+    return "".join(f"[rank{rank}]: {line}\n" for line in ["Traceback (most recent call last):", *lines, error])
+
+
+@pytest.mark.parametrize(
+    ("log", "fitting", "folded"),
+    [
+        ("no seats left for solver\n", ["own", "general seats", "general"], ["slurm", "old"]),
+        ("no seats left for solver\n" + SLURM, ["slurm", "own", "general"], ["old"]),
+        ("no seats left for solver 2.3.1\n", ["old", "own", "general seats", "general"], ["slurm"]),
+        ("no seats left for mesher 2.10\n", ["general seats", "general"], ["slurm", "old", "own"]),
+    ],
+)
+def test_fixes_follow_what_the_log_shows(site, log, fitting, folded):
+    finding = top(log)
+    assert finding.cause == "site.licence"  # although the signature's id begins as those of hangs do
+    assert [(fix.text, fix.elsewhere) for fix in finding.fixes] == [(text, text in folded) for text in fitting + folded]
+
+
+@pytest.mark.parametrize(("product", "pasted"), [("solver", "solver"), ("$(reboot)", "PRODUCT"), ("-rf", "PRODUCT")])
+def test_only_a_plain_word_of_the_log_enters_a_command(site, product, pasted):
+    assert top(f"no seats left for {product}\n{SLURM}").fixes[0].code == f"--licenses={pasted}"
+
+
+def test_a_fix_keeps_its_source_and_a_site_sets_the_action(site):
+    finding = faultbook.triage(text="no seats left for solver\n").to_dict()["findings"][0]
+    assert (finding["fixes"][0]["source"], finding["action"]) == ("https://example.org/seats", "requeue")
+
+
+@pytest.mark.parametrize(
+    "library",
+    [
+        "/opt/venv/lib/python3.11/site-packages/transformers/trainer.py",
+        "/usr/lib/python3/dist-packages/numpy/core.py",
+        "/usr/lib/python3.10/json/decoder.py",
+        "/tmp/torchinductor_user/ab/cab12.py",
+        "<string>",
+    ],
+)
+def test_the_users_line_is_the_innermost_outside_installed_packages(library):
+    frames = [("/job/train.py", 90, "<module>"), ("/job/data.py", 41, "collate"), (library, 7, "inner")]
+    assert faultbook.triage(text=traceback(2, *frames)).to_dict()["findings"][0]["code"] == [
+        {"ranks": [2], "file": "/job/data.py", "line": 41, "function": "collate"}
+    ]
+
+
+def test_ranks_are_grouped_by_their_line():
+    log = "".join(traceback(rank, ("train.py", line, "step")) for rank, line in enumerate((13, 18, 18)))
+    assert sorted((line.ranks, line.line) for line in top(log).code) == [([0], 13), ([1, 2], 18)]
+
+
+def test_no_line_is_made_up_where_all_frames_are_in_packages():
+    assert top(traceback(0, ("/opt/venv/lib/python3.11/site-packages/axolotl/cli.py", 3, "main"))).code == []
+
+
+def test_an_unknown_error_is_shown_ready_to_search_for():
+    log = "torch 2.7.1+cu126\n" + traceback(0, ("train.py", 5, "main"), error="WidgetError: no gears in /data/a/b.txt")
+    page = repr(faultbook.triage(text=log))
+    assert "train.py:5" in page
+    assert "WidgetError: no gears in b.txt" in page
+
+
+STEPS = "".join(f"2026-03-02 10:00:{second:02} step {second} loss 2.{second}\n" for second in range(0, 50, 10))
+CANCELLED = STEPS + "slurmstepd: error: *** JOB 812 ON gpu01 CANCELLED AT 2026-03-02T{} ***\n"
+NCCL = "gpu07:41:41 [0] NCCL INFO ncclCommInitRank comm 0x55d0 rank 3 nranks 8 cudaDev 0 - Init COMPLETE\n"
+ECC = traceback(3, ("train.py", 5, "main"), error="RuntimeError: CUDA error: uncorrectable ECC error encountered")
+
+
+@pytest.mark.parametrize(
+    ("log", "reason", "action", "hosts"),
+    [
+        (CANCELLED.format("10:00:51 DUE TO TIME LIMIT"), "time_limit", "requeue", []),
+        (CANCELLED.format("10:00:51 DUE TO PREEMPTION"), "preempted", "requeue", []),
+        (CANCELLED.format("10:00:51"), "cancelled", "investigate", []),
+        (STEPS + "srun: error: Node failure on gpu07\n", "node_failure", "exclude_hosts", ["gpu07"]),
+        (NCCL + ECC, None, "exclude_hosts", ["gpu07"]),
+        (ECC, None, "investigate", []),
+        (NCCL + traceback(3, ("train.py", 5, "main")), None, "fix_first", ["gpu07"]),
+    ],
+)
+def test_the_action(log, reason, action, hosts):
+    finding = top(log)
+    assert (finding.details.get("reason"), finding.action, finding.hosts) == (reason, action, hosts)
+
+
+def test_a_time_limit_that_ends_a_long_silence_is_not_requeued():
+    assert top(CANCELLED.format("16:00:00 DUE TO TIME LIMIT")).action != "requeue"
