@@ -128,6 +128,10 @@ def test_links_that_a_model_does_not_have_are_reported_as_inactive_and_are_no_fa
     assert checks([card(NvLinkState=0, P2PStatus=5)] * 4)["gpu.nvlink"].status == "not_measured"
 
 
+def test_zeros_from_a_card_with_ecc_off_are_no_pass():
+    assert checks([card(EccMode=(0, 0))])["gpu.ecc"].status == "not_measured"
+
+
 def test_peer_access_that_the_driver_does_not_know_is_no_pass():
     assert checks([card(P2PStatus=6)] * 2)["gpu.p2p"].status == "not_measured"
 

@@ -103,18 +103,48 @@ def test_a_held_port_names_its_holder(node):
         try:
             holder.stdout.readline()
             user = [] if os.geteuid() == 0 else ["-U", "--preserve-credentials"]
-            found = probe(["nsenter", "-t", str(holder.pid), "-n", "-m", "-u", *user], master="node1")
+            inside = ["nsenter", "-t", str(holder.pid), "-n", "-m", "-u", *user]
+            found, named = probe(inside, master="node1"), probe(inside, master="10.7.0.1:1234", port=29500)
         finally:
             holder.kill()
     assert found["master"].measured["outcome"] == "answered"
     assert faults(found) == {"port": "warn"}
     assert found["port"].measured["holder"]["pid"] == holder.pid
+    assert (named["port"].status, named["master"].measured["port"]) == ("fail", 1234)
+
+
+HOLD_AND_RUN = (
+    "import os, socket, subprocess, sys; s = socket.create_server(('', 29500));"
+    "subprocess.run(sys.argv[2:], env=os.environ | dict.fromkeys(sys.argv[1].split(), '29500'))"
+)
 
 
 def test_a_port_held_by_our_own_launcher_is_no_fault(node):
-    launcher = "import socket, subprocess, sys; s = socket.create_server(('', 29500)); subprocess.run(sys.argv[1:])"
-    found = probe([*node(), sys.executable, "-c", launcher], master="node1")
+    found = probe([*node(), sys.executable, "-c", HOLD_AND_RUN, "TORCHELASTIC_RUN_ID"], master="node1")
     assert (faults(found), found["port"].measured["holder"]["launched_us"]) == ({}, True)
+
+
+def test_a_port_held_by_the_notebooks_own_kernel_fails(node):
+    found = probe([*node(), sys.executable, "-c", HOLD_AND_RUN, "MASTER_PORT RANK"])
+    assert faults(found) == {"port": "fail"}
+    assert "destroy_process_group" in found["port"].fixes[0].code
+
+
+def test_a_port_is_not_free_because_the_kernels_tables_are_hidden(node):
+    assert probe(node(more="mount -t tmpfs none /proc"))["port"].status == "not_measured"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "RuntimeError: The server socket has failed to listen on any local network address. port: 12355, useIpv6: 0, "
+        "code: -98, name: EADDRINUSE, message: address already in use",
+        "RuntimeError: The server socket has failed to listen on any local network address. The server socket has "
+        "failed to bind to [::]:12355 (errno: 98 - Address already in use).",
+    ],
+)
+def test_the_port_is_the_one_that_the_log_names(line):
+    assert network.values_from_log(faultbook.triage(text=f"{line}\n")) == {"port": 12355}
 
 
 def test_a_host_name_that_resolves_to_loopback(node):

@@ -60,17 +60,24 @@ def test_memory():
 def test_network():
     attempt = {"address": "10.0.0.9", "outcome": "dropped", "error": "", "seconds": 3.0, "source": "10.0.0.1"}
     port = {"device": "mlx5_0", "port": "1", "physical_state": "LinkUp", "link_layer": "InfiniBand", "gbit_per_s": 200}
-    found = network_worker.read(None, 29500) | {
-        "master": {"name": "head", "addresses": ["10.0.0.9"], "ours": [], "error": "", "attempts": [attempt]},
+    found = network_worker.read(None, 29500, 29500) | {
+        "master": {
+            "name": "head",
+            "addresses": ["10.0.0.9"],
+            "ours": [],
+            "error": "",
+            "port": 1,
+            "attempts": [attempt],
+        },
         "interfaces": [{"name": f"eth{at}", "address": f"10.0.{at}.1", "running": True} for at in range(200)],
         "rdma_ports": [{**port, "state": "ACTIVE"}, {**port, "device": "mlx5_1", "state": "INIT"}],
-        "has_verbs": True,
+        "verbs": {"loads": True, "opens": True, "devices": None},
         "settings": {"GLOO_SOCKET_IFNAME": "eth150"},
     }
     assert drawn(from_saved("network", network.judge(Reading(host="constructed", readings=found), {}))) == [
         "Packets to the master get no reply (head)",
         "NCCL would use eth0, and Gloo would use eth150",
-        "NCCL may use 1 of 2 RDMA ports",
+        "NCCL would use 1 of 2 RDMA ports",
     ]
 
 

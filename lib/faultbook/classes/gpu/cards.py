@@ -76,8 +76,8 @@ def _reset(gpu: Gpu) -> Fix:
 
 
 def _ecc(gpu: Gpu, _: list[Gpu]) -> Mark:
-    if gpu.health["ecc_uncorrected"] is None:
-        off = gpu.health["ecc_enabled"] == 0
+    off = gpu.health["ecc_enabled"] == 0  # its counters may still answer, with zeros
+    if gpu.health["ecc_uncorrected"] is None or (off and not gpu.health["ecc_uncorrected"]):
         return Mark("not_measured", "off" if off else "no data", "has ECC off" if off else "lacks ECC counters")
     if count := gpu.health["ecc_uncorrected"]:
         return Mark("fail", f"{count:,} uncorr.", f"has had {counted(count, 'uncorrected ECC error')}", _reset(gpu))

@@ -1,7 +1,6 @@
 """The master's name and port, the interfaces that NCCL and Gloo would pick, RDMA ports and NCCL_* variables."""
 
 import re
-from typing import Any
 
 from faultbook.children import Place, Progress, Reading, run_worker
 from faultbook.classes.network import interfaces as network_interfaces
@@ -10,11 +9,12 @@ from faultbook.classes.network import rdma as network_rdma
 from faultbook.classes.network.interfaces import is_loopback
 from faultbook.errors import FaultbookError
 from faultbook.options import Option, Values
-from faultbook.probes import Verdict, as_checks, not_applicable, release, unmeasured
+from faultbook.probes import Verdict, as_checks, not_applicable, published, release, unmeasured
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import duration_text, listed
+from faultbook.workers.network import Master, NetworkReadings
 
 # `master` takes no value from a log: a log is untrusted, and this is the one address that the probe contacts.
 OPTIONS = (
@@ -38,7 +38,9 @@ _IDS = tuple(
     )
 )
 _DEFAULT_PORT = 29500
-_LOGGED_PORT = re.compile(r"(?:\bport:? |bind to \S*:|bind on address \('[^']*', )(\d{1,5})\b")
+_LOGGED_PORT = re.compile(
+    r"(?:\b[Pp]ort(?:: ?|=| )|(?:bind|listen) (?:to|on) \S*:|bind on address \('[^']*', )(\d{1,5})\b"
+)
 _NO_MASTER = "No master was given (`--master HOST[:PORT]`)."
 _ADDRESS = re.compile(
     r"(?:\[(?P<bracketed>[\da-f:.]+(?:%[\w.-]+)?)\]|(?P<name>\w[\w.-]*))(?::(?P<port>\d{1,5}))?"
@@ -47,11 +49,11 @@ _ADDRESS = re.compile(
 )
 
 
-def endpoint(master: str | None) -> tuple[str | None, int]:
+def endpoint(master: str | None, default_port: int = _DEFAULT_PORT) -> tuple[str | None, int]:
     if master is None:
-        return None, _DEFAULT_PORT
+        return None, default_port
     match = _ADDRESS.fullmatch(master.strip().removeprefix("tcp://"))
-    port = int(match["port"] or _DEFAULT_PORT) if match else 0
+    port = int(match["port"] or default_port) if match else 0
     if not match or not 0 < port < 65536:
         raise FaultbookError(f"master must be HOST or HOST:PORT, with a port from 1 to 65535, not {master!r}")
     return match["bracketed"] or match["name"] or match["bare"], port
@@ -65,14 +67,13 @@ def values_from_log(diagnosis: Diagnosis) -> Values:
     return next(({"port": port} for port in ports if 0 < port < 65536), {})
 
 
-def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any]:
-    host, port = endpoint(values["master"])
-    return run_worker(
-        "network", {"host": host, "port": values["port"] or port}, deadline_s=45, place=place, progress=progress
-    )
+def read(values: Values, place: Place, progress: Progress | None) -> Reading[NetworkReadings]:
+    host, master_port = endpoint(values["master"], values["port"] or _DEFAULT_PORT)
+    arguments = {"host": host, "master_port": master_port, "port": values["port"] or master_port}
+    return run_worker("network", arguments, deadline_s=45, place=place, progress=progress)
 
 
-def _resolve(master: dict[str, Any] | None) -> Verdict:
+def _resolve(master: Master | None) -> Verdict:
     if master is None:
         return not_applicable(_NO_MASTER)
     name, addresses = master["name"], master["addresses"]
@@ -92,14 +93,19 @@ def _resolve(master: dict[str, Any] | None) -> Verdict:
     return Verdict("pass", f"{summary}.", measured)
 
 
-def _master(master: dict[str, Any] | None, port: int) -> Verdict:
+def _master(master: Master | None) -> Verdict:
     if master is None:
         return not_applicable(_NO_MASTER)
     if not master["attempts"]:
         return Verdict("not_measured", "The master has no address to connect to.")
-    order = ("answered", "refused", "dropped", "unreachable")
+    port, order = master["port"], ("answered", "refused", "dropped", "unreachable")
     best = min(master["attempts"], key=lambda attempt: order.index(attempt["outcome"]))
-    measured = {**best, "port": port, "attempts": master["attempts"]}
+    keys = ("address", "outcome", "error", "seconds", "source")
+    measured = {
+        **published(best, *keys),
+        "port": port,
+        "attempts": [published(each, *keys) for each in master["attempts"]],
+    }
     where, took = f"Port {port} of {best['address']}", duration_text(best["seconds"])
     if best["outcome"] == "answered":
         return Verdict("pass", f"{where} answered in {took}.", measured)
@@ -118,11 +124,20 @@ def _master(master: dict[str, Any] | None, port: int) -> Verdict:
     return Verdict("fail", summary, measured, [fix])
 
 
-def _port(master: dict[str, Any] | None, port: int, holder: dict[str, Any] | None) -> Verdict:
-    if master and not master["ours"]:
+def _port(found: NetworkReadings, asked: bool) -> Verdict:
+    """A port that was `asked` for must be free. The default may not be the job's, and the master's may be its store."""
+    master, port, holder = found["master"], found["port"], found["holder"]
+    if master and not master["ours"] and not asked:
         return not_applicable(f"The master is not this machine: to see who holds port {port}, run the probe there.")
-    measured = {"port": port, "holder": holder}
+    measured = {"port": port, "holder": holder and published(holder, "listening", "uid", "pid", "name", "launched_us")}
     if holder is None:
+        answers = (
+            master
+            and master["port"] == port
+            and any(each["outcome"] == "answered" and each["address"] in master["ours"] for each in master["attempts"])
+        )
+        if answers or not found["sockets_listed"]:
+            return Verdict("not_measured", f"This kernel does not show who holds port {port}.", measured)
         return Verdict("pass", f"Port {port} is free on this machine.", measured)
     if holder["launched_us"]:
         return Verdict(
@@ -140,12 +155,17 @@ def _port(master: dict[str, Any] | None, port: int, holder: dict[str, Any] | Non
         Fix("End it if an earlier job left it behind.", look),
         Fix("Or take another port. On one node, torchrun can pick a free one.", "torchrun --standalone ..."),
     ]
-    return Verdict("warn", f"Port {port} {how} {who}: a new job cannot listen on it.", measured, fixes)
+    if holder["ancestor"]:
+        who += ", the notebook kernel or program that started this probe"
+        text = "End the process group that it started, or restart the kernel."
+        fixes[0] = Fix(text, "torch.distributed.destroy_process_group()")
+    summary = f"Port {port} {how} {who}: a new job cannot listen on it."
+    return Verdict("fail" if asked or holder["ancestor"] else "warn", summary, measured, fixes)
 
 
-def _hostname(own: dict[str, Any], interfaces: list[dict[str, Any]]) -> Verdict:
-    name = own["name"]
-    if "addresses" not in own:
+def _hostname(found: NetworkReadings) -> Verdict:
+    name, own = found["hostname"], found["own_name"]
+    if own is None:
         return not_applicable(
             f"Only a name server can resolve `{name}`, and none was asked: try `getent hosts {name}`."
         )
@@ -158,7 +178,7 @@ def _hostname(own: dict[str, Any], interfaces: list[dict[str, Any]]) -> Verdict:
         problem = f"resolves to the loopback address {own['ours'][0]}"
     else:
         return Verdict("pass", f"The host name `{name}` resolves to {own['ours'][0]}.", measured)
-    best = network_interfaces.best(interfaces, None)
+    best = network_interfaces.best(found["interfaces"], None)
     line = f"{best['address'] if best else '<address>'} {name}"
     fix = Fix("For a job on several nodes, make this the only line for the name in `/etc/hosts`.", line)
     summary = (
@@ -167,23 +187,22 @@ def _hostname(own: dict[str, Any], interfaces: list[dict[str, Any]]) -> Verdict:
     return Verdict("warn", summary, measured, [fix])
 
 
-def judge(reading: Reading[Any], values: Values) -> list[Check]:
+def judge(reading: Reading[NetworkReadings], values: Values) -> list[Check]:
     if reading.readings is None:
         return as_checks(reading.host, unmeasured(_IDS, reading.problem))
     found = reading.readings
     master, settings, interfaces = found["master"], found["settings"], found["interfaces"]
-    wheels = [version for name, version in found["packages"].items() if "nccl" in name]
-    nccl = release(wheels[0] if len(wheels) == 1 else None)
+    nccl = release(found["nccl_version"])
     verdicts = (
         _resolve(master),
-        _master(master, found["port"]),
-        _port(master, found["port"], found["holder"]),
-        _hostname(found["hostname"], interfaces),
+        _master(master),
+        _port(found, asked=bool(values.get("port"))),
+        _hostname(found),
         network_interfaces.nccl(interfaces, settings, master, nccl),
-        network_interfaces.gloo(interfaces, settings, master, found["hostname"]),
+        network_interfaces.gloo(interfaces, settings, master, found["own_name"]),
         network_rdma.ports(found),
         network_rdma.memlock(found),
-        nccl_variables.review(settings, nccl, release(found["packages"].get("torch"))),
+        nccl_variables.review(settings, nccl, release(found["torch_version"])),
     )
     return as_checks(reading.host, dict(zip(_IDS, verdicts, strict=True)))
 

@@ -1,19 +1,17 @@
 """The interface that NCCL and Gloo would each pick, by their own rules, and whether another node could reach it.
 
 The rules are those of NCCL's `ncclFindInterfaces` (2.14 to 2.30), Gloo's `tcp/device.cc` and torch's
-`ProcessGroupGloo::createDefaultDevice`. An interface here is one address of it: {name, address, running}.
+`ProcessGroupGloo::createDefaultDevice`.
 """
 
 import ipaddress
-from typing import Any
 
-from faultbook.probes import Verdict, not_applicable
+from faultbook.probes import Verdict, not_applicable, published
 from faultbook.records.base import Fix
-from faultbook.records.checks import Status
+from faultbook.records.checks import WORST_FIRST, Status
 from faultbook.units import listed
+from faultbook.workers.network import Interface, Master, Resolved
 
-Interface = dict[str, Any]
-Master = dict[str, Any] | None
 # Bridges, tunnels and pod ends that lead, as a rule, to this machine's own containers or to a VPN.
 _VIRTUAL = ("docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "lxc", "kube-", "nodelocaldns", "tailscale")
 
@@ -55,7 +53,7 @@ def nccl_choice(
     return next((interface for rule in rules for interface in usable if selects(rule, interface["name"])), None)
 
 
-def _route(interfaces: list[Interface], master: Master) -> Interface | None:
+def _route(interfaces: list[Interface], master: Master | None) -> Interface | None:
     """The interface through which this machine went to a master elsewhere."""
     sources = [attempt["source"] for attempt in master["attempts"]] if master and not master["ours"] else []
     return next((interface for interface in interfaces if interface["address"] in sources), None)
@@ -75,11 +73,11 @@ def _flaw(interface: Interface, route: Interface | None) -> str:
     return ""
 
 
-def best(interfaces: list[Interface], master: Master) -> Interface | None:
+def best(interfaces: list[Interface], master: Master | None) -> Interface | None:
     return _route(interfaces, master) or next((i for i in interfaces if not _flaw(i, None)), None)
 
 
-def _fixes(variable: str, interfaces: list[Interface], master: Master) -> list[Fix]:
+def _fixes(variable: str, interfaces: list[Interface], master: Master | None) -> list[Fix]:
     better = best(interfaces, master)
     if better is None:
         return [
@@ -90,7 +88,9 @@ def _fixes(variable: str, interfaces: list[Interface], master: Master) -> list[F
     return [Fix(f"Name `{better['name']}`, which {why}.", f"export {variable}={exact}{better['name']}")]
 
 
-def _verdict(library: str, chosen: Interface, interfaces: list[Interface], master: Master, unusable: Status) -> Verdict:
+def _verdict(
+    library: str, chosen: Interface, interfaces: list[Interface], master: Master | None, unusable: Status
+) -> Verdict:
     route = _route(interfaces, master)
     measured = {"interface": chosen["name"], "address": chosen["address"], "route": route and route["name"]}
     summary = f"{library} would use `{chosen['name']}` ({chosen['address']})"
@@ -103,28 +103,32 @@ def _verdict(library: str, chosen: Interface, interfaces: list[Interface], maste
     return Verdict(unusable if hopeless else "warn", f"{summary}, which {flaw}.", measured, fixes)
 
 
-def _missing(variable: str, value: str, interfaces: list[Interface], master: Master) -> Verdict:
+def _missing(variable: str, value: str, interfaces: list[Interface], master: Master | None) -> Verdict:
     names = listed(dict.fromkeys(interface["name"] for interface in interfaces if interface["running"]), 6)
     summary = f"`{variable}={value}` names no usable interface. This machine has {names or 'none'}."
     return Verdict("fail", summary, {"interface": None}, _fixes(variable, interfaces, master))
 
 
 def nccl(
-    interfaces: list[Interface], settings: dict[str, str], master: Master, version: tuple[int, ...] | None
+    interfaces: list[Interface], settings: dict[str, str], master: Master | None, version: tuple[int, ...] | None
 ) -> Verdict:
     chosen = nccl_choice(interfaces, settings, version)
-    if chosen:
+    if settings.get("NCCL_COMM_ID"):
+        summary = "`NCCL_COMM_ID` makes NCCL take the interface on that address's subnet, whatever else is set."
+        fix = Fix("Remove it: torch hands NCCL its own address for each process group.", "unset NCCL_COMM_ID")
+        verdict = Verdict("not_measured", summary, {"interface": None}, [fix])
+    elif chosen:
         verdict = _verdict("NCCL", chosen, interfaces, master, "fail")
     elif "NCCL_SOCKET_IFNAME" in settings:
         verdict = _missing("NCCL_SOCKET_IFNAME", settings["NCCL_SOCKET_IFNAME"], interfaces, master)
     else:
         fix = Fix("Bring up an interface, even loopback.", "ip link set lo up")
         verdict = Verdict("fail", "No interface has an address that NCCL can use.", {"interface": None}, [fix])
-    verdict.measured["interfaces"] = interfaces
+    verdict.measured["interfaces"] = [published(each, "name", "address", "running") for each in interfaces]
     return verdict
 
 
-def gloo(interfaces: list[Interface], settings: dict[str, str], master: Master, own: dict[str, Any]) -> Verdict:
+def gloo(interfaces: list[Interface], settings: dict[str, str], master: Master | None, own: Resolved | None) -> Verdict:
     """Where Gloo was not configured, a useless address is only a warning: the job may use NCCL alone."""
     setting = settings.get("GLOO_SOCKET_IFNAME", "")
     if len(setting) > 1:  # whole names, unlike NCCL's, and each must exist
@@ -134,11 +138,12 @@ def gloo(interfaces: list[Interface], settings: dict[str, str], master: Master, 
         verdicts = [_verdict("Gloo", interface, interfaces, master, "fail") for interface in chosen if interface]
         if len(verdicts) < len(chosen):
             return _missing("GLOO_SOCKET_IFNAME", setting, interfaces, master)
-        return min(verdicts, key=lambda verdict: ("fail", "warn", "pass").index(verdict.status))
-    if "addresses" not in own:
+        return min(verdicts, key=lambda verdict: WORST_FIRST.index(verdict.status))
+    if own is None:
         return not_applicable("Gloo takes the address of the host name, which was not resolved.")
     address = own["ours"][0] if own["ours"] else "127.0.0.1"
-    unlisted = {"name": "lo" if is_loopback(address) else "?", "address": address, "running": True}
-    return _verdict(
-        "Gloo", next((i for i in interfaces if i["address"] == address), unlisted), interfaces, master, "warn"
-    )
+    loopback: Interface = {"name": "lo", "address": address, "running": True}
+    own_interface = next((each for each in interfaces if _ip(each["address"]) == _ip(address)), None)
+    if own_interface is None and not is_loopback(address):
+        return Verdict("not_measured", f"Gloo would take {address}, which no interface here has.")
+    return _verdict("Gloo", own_interface or loopback, interfaces, master, "warn")

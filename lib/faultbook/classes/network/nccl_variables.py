@@ -1,7 +1,7 @@
-"""Variables that nothing reads: misspelt, removed or renamed. NCCL ignores them without a word."""
+"""Variables that nothing reads: unknown, misspelt, removed or renamed. NCCL ignores them without a word."""
 
-import difflib
 import re
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -43,9 +43,11 @@ _RENAMED = {"NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_DEBU
 _TIMEOUT = re.compile(r"(TORCH_)?NCCL_(SOCKET_|WATCHDOG_)?TIMEOUT(_MS|_S|_SEC|_SECONDS)?")
 # Read by network plug-ins, RCCL, nccl-tests, images and build scripts.
 _OTHERS = re.compile(
-    r"NCCL_(FASTRAK_|GPUDIRECTTCPX_|SHIMNET_|OFI_|SHARP_|UCX_|IBEXT_|PLUGIN_|MSCCL|TESTS_|TUNER_CONFIG|"
-    r"(VERSION|HOME|ROOT|ROOT_DIR|DIR|PATH|INCLUDE_DIR|LIB_DIR|LIBRARY)$)"
+    r"NCCL_(FASTRAK_|GPUDIRECTTCPX_|SHIMNET_|OFI_|SHARP_|UCX_|IBEXT_|PLUGIN_|MSCCL|TESTS_|TUNER_CONFIG|INSPECTOR_|"
+    r"(VERSION|HOME|ROOT|ROOT_DIR|DIR|PATH|INCLUDE_DIR|LIB_DIR|LIBRARY)$)|GLOO_DEVICE_TRANSPORT_"
 )
+_OPPOSITES = {"ENABLE": "DISABLE", "DISABLE": "ENABLE"}
+_NUMBER = re.compile(r"\s*[-+]?\d")
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
 
 
@@ -55,22 +57,57 @@ def _known() -> frozenset[str]:
     return frozenset(name for line in lines if not line.startswith("#") for name in line.split())
 
 
+@cache
+def _vocabulary() -> frozenset[str]:
+    return frozenset(word for name in _known() for word in name.split("_"))
+
+
+def _slips(word: str) -> Iterator[str]:
+    """The word without one of its letters, for each in turn."""
+    return (word[:at] + word[at + 1 :] for at in range(len(word)))
+
+
+def _same_word(typed: str, word: str) -> bool:
+    """Equal but for an ending or one slip. A short word or another real one may mean something else: IB, MIN, RCVBUF."""
+    if typed in (word, f"{word}S", f"{word}D", f"{word}ED") or word == f"{typed}S":
+        return True
+    if typed in _vocabulary() or len(word) < 4 or re.sub(r"\D", "", typed) != re.sub(r"\D", "", word):
+        return False
+    return not {typed, *_slips(typed)}.isdisjoint({word, *_slips(word)})
+
+
 def _meant(name: str) -> str | None:
-    name = name.upper()
-    for candidate in (name, f"TORCH_{name}", name.removeprefix("TORCH_")):
-        if candidate in _known():
-            return candidate
-    # Compared without the prefix, which would make every two names look alike.
-    bodies = {known.partition("_")[2] if not known.startswith("GLOO") else known: known for known in sorted(_known())}
-    body = name if name.startswith("GLOO") else name.partition("_")[2]
-    return next((bodies[match] for match in difflib.get_close_matches(body, bodies, 1, 0.8)), None)
+    """The one known name with the same words, in any order. No word is added, dropped or exchanged."""
+    typed = name.upper().removeprefix("TORCH_")
+
+    def fits(known: str) -> bool:
+        words, left = typed.split("_"), known.removeprefix("TORCH_").split("_")
+        if "".join(words) == "".join(left):
+            return True
+        for word in words:
+            if (same := next((each for each in left if _same_word(word, each)), None)) is None:
+                return False
+            left.remove(same)
+        return not left
+
+    found = list(filter(fits, _known()))
+    return found[0] if len(found) == 1 else None
+
+
+def _inverted(name: str, value: str) -> tuple[str, Fix] | None:
+    """For a switch that exists only the other way round."""
+    words = [_OPPOSITES.get(word.removesuffix("D"), word) for word in name.upper().split("_")]
+    if not (meant := _meant("_".join(words))):
+        return None
+    code = f"export {meant}={1 - int(value)}; unset {name}" if value in ("0", "1") and name.isidentifier() else ""
+    return f"nothing reads `{name}`", Fix(f"The switch is `{meant}`, which takes the opposite value.", code)
 
 
 def _rename(old: str, new: str) -> Fix:
     return Fix(f"Rename `{old}` where it is set.", f'export {new}="${old}"; unset {old}' if old.isidentifier() else "")
 
 
-def _objection(name: str, nccl: Release, torch: Release) -> tuple[str, Fix] | None:
+def _objection(name: str, value: str, nccl: Release, torch: Release) -> tuple[str, Fix] | None:
     if name in _REMOVED:
         last, successor = _REMOVED[name]
         if (nccl or _OLDEST_NCCL) <= last:
@@ -80,13 +117,17 @@ def _objection(name: str, nccl: Release, torch: Release) -> tuple[str, Fix] | No
     if name in _RENAMED:
         old = torch is None or torch < (2, 2)
         return None if old else (f"`{name}` is deprecated for `TORCH_{name}`", _rename(name, f"TORCH_{name}"))
+    if name in _known() and re.fullmatch(r"NCCL_\w+_(EN|DIS)ABLE", name) and value and not _NUMBER.match(value):
+        return f"NCCL ignores `{name}`, whose value is not a number", Fix(f"Set `{name}` to 1 or 0.")
     if name in _known() or _OTHERS.match(name):
         return None
     if _TIMEOUT.fullmatch(name):
         fix = Fix("Set the timeout in code.", "dist.init_process_group(timeout=datetime.timedelta(minutes=30))")
         return f"neither NCCL nor torch reads `{name}`", fix
-    meant = _meant(name)
-    return (f"`{name}` looks like a misspelling of `{meant}`", _rename(name, meant)) if meant else None
+    if meant := _meant(name):
+        return f"`{name}` looks like a misspelling of `{meant}`", _rename(name, meant)
+    unknown = Fix(f"Remove `{name}`, unless a plug-in, your own code or a newer release reads it.")
+    return _inverted(name, value) or (f"`{name}` is no variable of NCCL 2.30 or torch 2.13", unknown)
 
 
 def _shown(name: str, value: str) -> str:
@@ -96,7 +137,9 @@ def _shown(name: str, value: str) -> str:
 
 
 def review(settings: dict[str, str], nccl: Release, torch: Release) -> Verdict:
-    objections = {name: objection for name in settings if (objection := _objection(name, nccl, torch))}
+    objections = {
+        name: objection for name, value in settings.items() if (objection := _objection(name, value, nccl, torch))
+    }
     measured = {
         "variables": {name: _shown(name, value) for name, value in settings.items()},
         "problems": {name: words for name, (words, _) in objections.items()},
@@ -107,5 +150,5 @@ def review(settings: dict[str, str], nccl: Release, torch: Release) -> Verdict:
     if not settings:
         return Verdict("pass", "No NCCL or Gloo variable is set.", measured)
     return Verdict(
-        "pass", f"Of {counted(len(settings), 'NCCL or Gloo variable')}, none looks obsolete or misspelt.", measured
+        "pass", f"Of {counted(len(settings), 'NCCL or Gloo variable')}, none is unknown or obsolete.", measured
     )

@@ -90,7 +90,7 @@ def _rdma(check: Check) -> Picture:
         axes.set_yticks(range(len(shown)), [printable(f"{port['device']}:{port['port']}") for port in shown])
         axes.set(xlabel="Link rate, Gbit/s", xlim=(0, max(*rates, 1) * 1.35), ylim=(len(shown) - 0.5, -0.5))
 
-    title = f"NCCL may use {sum(port['used'] for port in ports)} of {len(ports)} RDMA ports"
+    title = f"NCCL would use {sum(port['used'] for port in ports)} of {len(ports)} RDMA ports"
     return Picture(
         title, draw, "Healthy: every cabled port is active, and those in use have one rate.", 1.2 + 0.28 * len(shown)
     )
@@ -101,9 +101,13 @@ def from_probe(checks: list[Check], diagnosis: Diagnosis | None) -> list[Block]:
     blocks: list[Block] = []
     if "resolve" in found:
         blocks.append(_way(found["resolve"], found.get("master")))
-    if "nccl_interface" in found and found["nccl_interface"].measured["interfaces"]:
+    if (
+        "nccl_interface" in found
+        and found["nccl_interface"].status != "not_measured"
+        and found["nccl_interface"].measured["interfaces"]
+    ):
         blocks.append(_interfaces(found["nccl_interface"], found.get("gloo_interface")))
-    if "rdma" in found:
+    if "rdma" in found and found["rdma"].measured["ports"] and found["rdma"].measured.get("transport") != "plugin":
         blocks.append(_rdma(found["rdma"]))
     if "environment" in found and (variables := found["environment"].measured["variables"]):
         problems = found["environment"].measured["problems"]
