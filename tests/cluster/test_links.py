@@ -3,9 +3,10 @@
 import random
 
 import pytest
-from cluster.simulated import RATE, cluster
+from cluster.simulated import RATE, check_of, cluster
 from faultbook.cluster import links
 from faultbook.cluster.links import judge_links
+from faultbook.cluster.merging import merge
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -67,3 +68,34 @@ def test_when_nothing_connects_the_error_is_quoted_and_nobody_is_blamed():
 def test_links_that_broke_because_a_node_died_are_not_the_networks_fault():
     check = judge_links(cluster(4, lambda *way: 0 if 2 in way else RATE), {"gpu002"})
     assert (check.status, check.measured["slow_ranks"]) == ("pass", [])
+
+
+def with_ports(rate, transports, gbit=400, link_layer="InfiniBand", backend="nccl", **options):
+    """The `collective.rdma` check of nodes with one port each. A transport of None stands for no RDMA device."""
+    nodes = cluster(len(transports), lambda *way: rate)
+    for node, transport in zip(nodes, transports, strict=True):
+        port = {"state": "ACTIVE", "gbit_per_s": gbit, "link_layer": link_layer, "used": transport == "rdma"}
+        check_of(node, "network.rdma").measured = {"ports": [port], "transport": transport} if transport else {}
+        node.readings.backend, node.options = backend, options
+    return next(check for check in merge(nodes).checks if check.id == "collective.rdma")
+
+
+@pytest.mark.parametrize(("rate", "status"), [(45e9, "pass"), (15e9, "warn"), (3e9, "fail")])
+@pytest.mark.parametrize("transport", ["rdma", "plugin"])
+def test_links_that_are_all_slow_are_held_against_the_ports_rate(rate, status, transport):
+    check = with_ports(rate, [transport] * 4)
+    assert (check.status, check.measured["port_bytes_per_s"], check.hosts_at_fault) == (status, 50e9, [])
+
+
+def test_a_cluster_on_tcp_beside_a_fabric_fails_whatever_was_measured():
+    everywhere = with_ports(3e9, ["sockets"] * 4, backend="gloo")
+    assert (everywhere.status, everywhere.hosts_at_fault) == ("fail", [])
+    assert everywhere.summary.startswith("NCCL would use TCP on every node")
+    for odd in ("sockets", None):
+        assert with_ports(45e9, ["rdma", odd, "rdma", "rdma"]).hosts_at_fault == ["gpu001"]
+    assert with_ports(3e9, ["sockets"] * 4, gbit=25, link_layer="Ethernet").status == "warn"
+
+
+def test_what_cannot_fill_a_port_is_not_held_against_it():
+    on_gloo, small = with_ports(3e9, ["rdma"] * 2, backend="gloo"), with_ports(3e9, ["rdma"] * 2, max_bytes=1 << 20)
+    assert {check.status for check in (on_gloo, small, with_ports(3e9, [None] * 2))} == {"not_measured"}

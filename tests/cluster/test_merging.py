@@ -10,7 +10,7 @@ from faultbook.cluster.merging import merge, open_saved
 from faultbook.cluster.nodes import JointReadings
 from faultbook.cluster.session import reopen
 from faultbook.probes import rejudge
-from faultbook.records.checks import Check
+from faultbook.records.checks import Check, Checks
 from support import assert_refused, cli
 from sweeps import readings
 
@@ -60,9 +60,9 @@ def test_a_wrong_clock_makes_no_file_stale(tmp_path):
     assert "24 h ahead" in failures(result, "warn")["cluster.clock", "gpu002"]
 
 
-def test_an_uncertain_clock_is_not_blamed():
+def test_an_uncertain_clock_is_neither_blamed_nor_passed():
     unsure = node(2, 3, readings=JointReadings(clock_s=(-0.5, 6.0)))
-    assert one(merge([node(0, 3), node(1, 3), unsure]), "cluster.clock").status == "pass"
+    assert one(merge([node(0, 3), node(1, 3), unsure]), "cluster.clock").status == "not_measured"
 
 
 def test_victims_are_told_from_the_node_that_died():
@@ -101,6 +101,34 @@ def test_differences_name_the_minority():
     assert warned["cluster.limits", "gpu002"].startswith("open files is 1024 on gpu002")
     assert warned["cluster.settings", "gpu003"] == "NCCL_IB_DISABLE is 1 on gpu003, against unset elsewhere."
     assert "300 TFLOP/s" in warned["cluster.outliers", "gpu004"]
+
+
+def test_a_node_without_torch_differs():
+    nodes = cluster(3)
+    nodes[1].versions = {}
+    assert one(merge(nodes), "cluster.versions").summary == "torch is none on gpu001, against 2.13.0 elsewhere."
+
+
+def test_neither_half_of_a_tie_is_excluded():
+    nodes = cluster(2)
+    for each, version in zip(nodes, ("2.18.1", "2.29.7"), strict=True):
+        check_of(each, "gpu.driver").measured["nccl"] = version
+    result = merge(nodes)
+    assert set(failures(result)) == {("cluster.versions", "all nodes")}
+    assert "--exclude" not in result.to_json()
+
+
+def test_one_nodes_file_does_not_stand_for_the_launch(tmp_path):
+    result = open_saved(save(cluster(4), tmp_path) / "gpu001.json")
+    assert "one node of 4" in failures(result, "warn")["cluster.files", "all nodes"]
+    assert result.objections(["collectives"])
+
+
+def test_a_nodes_file_with_a_bad_field_is_named_and_a_foreign_file_is_not(tmp_path):
+    file = save([node(at, 1, launcher="") for at in range(2)], tmp_path) / "gpu001.json"
+    file.write_text(file.read_text().replace('"status":"pass"', '"status":"fine"'))
+    (tmp_path / "config.json").write_text('{"lr": 0.1}')
+    assert one(open_saved(tmp_path), "cluster.files").summary.endswith("could not be read: gpu001.json.")
 
 
 def folder_checks(watch, clash=None, digests=(1, 1, 1)):
@@ -196,6 +224,29 @@ def test_a_baseline_shows_what_changed_even_on_other_nodes():
     warned = " ".join(check.summary for check in changes.checks if check.status == "warn")
     assert "torch was 2.13.0, and is now 2.14.0" in warned and "-50%" in warned
     assert "New: gpu004" in repr(changes)
+
+
+def with_slow_node(slow, share):
+    return merge(cluster(4, lambda *way: RATE * (share if slow in way else 1)))
+
+
+def test_a_baseline_names_the_node_that_has_become_the_slow_one():
+    changes = compare(with_slow_node(3, 0.2), with_slow_node(1, 0.2)).checks
+    assert (changes[0].status, changes[0].measured["hosts"]) == ("fail", ["gpu003"])
+    assert "`collective.links` now passes on gpu001. In the baseline: fail." in [check.summary for check in changes]
+
+
+def test_a_baseline_names_a_node_that_slowed_too_little_to_fail():
+    changes = compare(with_slow_node(2, 0.7), with_slow_node(2, 1)).checks
+    assert [check.summary for check in changes if check.status != "pass"] == [
+        f"{way} on NCCL, on gpu002: 17.5 GB/s, against 25 GB/s in the baseline (-30%)."
+        for way in ("Sending", "Receiving")
+    ]
+
+
+def test_a_baseline_of_something_else_compares_nothing():
+    other = Checks(checks=[Check(id="spawn.arguments", host="a", status="pass", summary="")])
+    assert [check.status for check in compare(merge(cluster(2)), other).checks] == ["not_measured"]
 
 
 @pytest.mark.parametrize(

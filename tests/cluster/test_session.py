@@ -60,7 +60,12 @@ def test_under_srun_task_0_reports_for_all_and_no_other_task_fails_first(tmp_pat
     arguments = ("preflight", "--out", tmp_path, "--timeout", 5, "--json")
     other = cli(*arguments, prefix=with_shm("64m"), env=task(1, 3, FAULTBOOK_PYTHON=bare_python))
     assert (other.returncode, other.stdout) == (0, "")
-    first = cli(*arguments, prefix=with_shm("8g"), env=task(0, 3, FAULTBOOK_PYTHON=bare_python))
+    one_gpu = {"SLURM_GPUS_ON_NODE": 8, "CUDA_VISIBLE_DEVICES": "0"}
+    first = cli(*arguments, prefix=with_shm("8g"), env=task(0, 3, FAULTBOOK_PYTHON=bare_python, **one_gpu))
+    assert (checks_of(first)["gpu.coverage"]["status"], checks_of(first)["gpu.coverage"]["optional"]) == (
+        "not_measured",
+        False,
+    )
     failed = {(check["id"], check["host"]) for check in json.loads(first.stdout)["checks"] if check["status"] == "fail"}
     assert (first.returncode, failed) == (1, {("shm.capacity", "n1"), ("cluster.node", "n2")})
 
@@ -69,6 +74,19 @@ def test_under_srun_without_a_folder_each_task_answers_for_itself(bare_python):
     done = cli("preflight", "--path", "/absent", env=task(1, FAULTBOOK_PYTHON=bare_python))
     assert (done.returncode, done.stdout) == (1, "")
     assert "failed on n1: /absent is not a folder" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "hides"),
+    [
+        ({"SLURM_GTIDS": "0,1", "SLURM_GPUS_ON_NODE": "2", "CUDA_VISIBLE_DEVICES": "0"}, True),
+        ({"SLURM_GTIDS": "0,1", "SLURM_TRES_PER_TASK": "gres/gpu=1"}, True),
+        ({"SLURM_GTIDS": "0,1", "SLURM_GPUS_ON_NODE": "2", "CUDA_VISIBLE_DEVICES": "0,1"}, False),
+        ({"SLURM_GTIDS": "0", "SLURM_GPUS_PER_TASK": "8"}, False),
+    ],
+)
+def test_gpus_that_slurm_hides_from_the_measuring_task_are_noticed(variables, hides):
+    assert detect(task(0, **variables)).hides_gpus == hides
 
 
 def test_a_batch_script_and_a_shell_are_not_a_launch():

@@ -44,6 +44,11 @@ def visible_gpus(node: Node) -> int:
     return next((c.measured.get("visible_count", 0) for c in node.checks if c.id == "gpu.devices"), 0)
 
 
+def unused_gpus_text(nodes: Sequence[Node]) -> str:
+    fewer = next((node for node in nodes if 0 < len(node.ranks) < visible_gpus(node)), None)
+    return f" Only {len(fewer.ranks)} of {fewer.host}'s {visible_gpus(fewer)} GPUs took part." if fewer else ""
+
+
 def judge_sweep(nodes: Sequence[Node], gone: set[str], values: Values) -> list[Check]:
     """`values` are those of the collectives' probe."""
     if not any(node.launcher == "torchrun" for node in nodes):
@@ -56,6 +61,7 @@ def judge_sweep(nodes: Sequence[Node], gone: set[str], values: Values) -> list[C
         return collectives.reconsider([unreached], values)
     where = "on one node" if sweep["nodes"] == 1 else f"across {sweep['nodes']:,} nodes"
     checks = collectives.reconsider([collectives.bandwidth(sweep, host, where)], values)
+    checks[0].summary += unused_gpus_text(nodes) if sweep["backend"] == "nccl" else ""
     if reason := next((node.readings.why_not_nccl for node in nodes if node.readings.why_not_nccl), ""):
         checks.append(collectives.without_nccl(host, reason, needed=sum(map(visible_gpus, nodes)) > 1))
     return checks
@@ -70,7 +76,11 @@ def judge_clocks(nodes: Sequence[Node]) -> Check:
     off = [host for host, (low, high) in bounds.items() if low - usual_high > SKEW_S or usual_low - high > SKEW_S]
     if not off:
         spread = max(high for _, high in bounds.values()) - min(low for low, _ in bounds.values())
-        return joint_check("cluster.clock", "pass", f"The clocks agree within {duration_text(spread)}.", ahead_s=ahead)
+        whose = "clocks" if len(bounds) == len(nodes) else f"clocks of {len(bounds):,} of the {len(nodes):,} nodes"
+        summary = f"The {whose} agree within {duration_text(spread)}."
+        if spread <= 2 * SKEW_S:
+            return joint_check("cluster.clock", "pass", summary, ahead_s=ahead)
+        return joint_check("cluster.clock", "not_measured", f"{summary} Slow barriers hid the rest.", ahead_s=ahead)
     worst = max(off, key=lambda host: abs(ahead[host]))
     by = f"{duration_text(abs(ahead[worst]))} {'ahead of' if ahead[worst] > 0 else 'behind'} the others"
     also = f" Also off: {hosts_text(set(off) - {worst})}." if len(off) > 1 else ""
@@ -126,6 +136,7 @@ def _concurrent(nodes: Sequence[Node], path: str) -> Check:
     for outcomes in (wrote, read):
         if failed := _failed_calls(name, outcomes, doing, [storage_fixes.ONE_WRITER]):
             return failed
+    read = {host: said for host, said in read.items() if "whole" in said}
     if len(read) < 2:
         if _step(nodes, "look"):
             return joint_check(name, "not_measured", f"No two nodes were found to share {path}.")
@@ -190,6 +201,8 @@ def facts(checks: Iterable[Check]) -> dict[str, dict[str, ByHost]]:
     for check in found[NODE]:
         for name, version in check.measured.get("versions", {}).items():
             known["versions"][name][check.host] = version
+    for by_host in known["versions"].values():  # a node that ran every probe and reports no torch has none
+        by_host |= {c.host: None for c in found[NODE] if c.status == "pass" and c.host not in by_host}
     for kind, places in _FACTS.items():
         for name, (check_id, key) in places.items():
             known[kind][name] = {c.host: c.measured[key] for c in found[check_id] if key in c.measured}
@@ -222,7 +235,8 @@ def _differences(kind: str, known: dict[str, ByHost]) -> Iterator[dict[str, Any]
             if not alike(name, value, usual):
                 odd[value_text(kind, name, value)].append(host)
         for text, hosts in odd.items():
-            yield {"what": name, "value": text, "usual": value_text(kind, name, usual), "hosts": hosts}
+            tie = name not in _SIZES and len(hosts) >= counts[usual]
+            yield {"what": name, "value": text, "usual": value_text(kind, name, usual), "hosts": hosts, "tie": tie}
 
 
 def own_rates(checks: Iterable[Check]) -> dict[str, dict[str, float]]:
@@ -253,9 +267,13 @@ def _outliers(checks: Iterable[Check]) -> Iterator[dict[str, Any]]:
 
 
 def _comparison(name: str, rows: list[dict[str, Any]], agreed: str, fix: Fix) -> Check:
-    hosts = list(dict.fromkeys(host for row in rows for host in row["hosts"]))
     # Ranks with different releases of NCCL cannot talk to each other.
-    status: Status = "pass" if not rows else "fail" if any(row["what"] == "NCCL" for row in rows) else "warn"
+    fatal = [row for row in rows if row["what"] == "NCCL"]
+    status: Status = "fail" if fatal else "warn" if rows else "pass"
+    # A failure gets its nodes excluded, so it blames only those that differ in NCCL, and neither half of a tie.
+    blamed = [row for row in fatal if not row["tie"]] if fatal else rows
+    hosts = list(dict.fromkeys(host for row in blamed for host in row["hosts"]))
+    rows = sorted(rows, key=lambda row: row not in fatal)
     words = [f"{r['what']} is {r['value']} on {hosts_text(r['hosts'])}, against {r['usual']} elsewhere" for r in rows]
     more = f"; and {len(rows) - 2:,} more" if len(rows) > 2 else ""
     summary = f"{'; '.join(words[:2])}{more}." if rows else agreed

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from faultbook.classes.collectives import checks as collectives
-from faultbook.cluster.across import joint_check, not_together, visible_gpus
+from faultbook.cluster.across import joint_check, not_together, unused_gpus_text
 from faultbook.cluster.hostlists import hosts_text
 from faultbook.cluster.nodes import LinkRate, Node
 from faultbook.records.base import Fix
@@ -20,7 +20,7 @@ ROUNDS, RETESTS = 3, 2  # for any number of nodes
 SLOW = 0.6  # of the typical rate: a link that came up at half its speed is below it, and noise mostly is not
 # Shares of a port's rate. One pair of ranks need not fill a port, but TCP reaches only a small part of a fast one.
 _FAR_BELOW_PORT, _BELOW_PORT = 0.2, 0.4
-_RDMA = "collective.rdma"
+LINKS, _RDMA = "collective.links", "collective.rdma"
 _FILLS_PORT_BYTES = 16 * MIB
 _FABRIC_GBIT = 100  # a slower Ethernet port that could do RoCE is often just the node's ordinary network
 
@@ -177,14 +177,13 @@ def judge_links(nodes: Sequence[Node], gone: set[str]) -> Check:
         if {link.source, link.target} <= (there if link.error else host_of.keys())
     ]
     if not tried:
-        return not_together("collective.links", nodes, slow_ranks=[])
+        return not_together(LINKS, nodes, slow_ranks=[])
     found = rates(tried)
     backend = next(node.readings.backend for node in nodes if node.readings.links)
     status, summary, fixes = _link_verdict(found, host_of, tried, collectives.BACKENDS[backend])
-    if backend == "nccl" and (fewer := next((n for n in nodes if 0 < len(n.ranks) < visible_gpus(n)), None)):
-        summary += f" Only {len(fewer.ranks)} of {fewer.host}'s {visible_gpus(fewer)} GPUs took part."
+    summary += unused_gpus_text(nodes) if backend == "nccl" else ""
     return joint_check(
-        "collective.links",
+        LINKS,
         status,
         summary,
         list(dict.fromkeys(host_of[rank] for rank in found.slow_ranks())),
@@ -201,28 +200,42 @@ def _active_ports(check: Check) -> list[dict[str, Any]]:
     return [port for port in check.measured.get("ports", ()) if port["state"] == "ACTIVE"]
 
 
-def _on_tcp(on_tcp: list[Check], nodes: int) -> Check:
-    """`on_tcp` are the `network.rdma` checks of the nodes on which NCCL would use none of the active ports."""
-    ports = [port for check in on_tcp for port in _active_ports(check)]
+def _on_tcp(on_tcp: list[Check], equipped: list[Check], nodes: int) -> Check:
+    """The `network.rdma` checks of the nodes on which NCCL would use TCP, and of those that have active ports."""
+    ports = [port for check in equipped for port in _active_ports(check)]
     fastest = max(port["gbit_per_s"] or 0 for port in ports)
     is_fabric = fastest >= _FABRIC_GBIT or any(port["link_layer"] == "InfiniBand" for port in ports)
     hosts = [check.host for check in on_tcp] if len(on_tcp) < nodes else []
     summary = (
         f"NCCL would use TCP on {hosts_text(hosts) or 'every node'}, although RDMA ports of {fastest:g} Gbit/s are "
-        f"active. On {on_tcp[0].host}: {on_tcp[0].summary}"
+        f"active in this cluster. On {on_tcp[0].host}: {on_tcp[0].summary}"
     )
     return joint_check(_RDMA, "fail" if is_fabric else "warn", summary, hosts, [*on_tcp[0].fixes, _TRANSPORT])
 
 
+def _transport(check: Check) -> str:
+    """What NCCL would use between nodes, by a node's `network.rdma`. Older files have only the ports."""
+    return check.measured.get("transport") or ("rdma" if any(p["used"] for p in _active_ports(check)) else "sockets")
+
+
+def _not_held(summary: str) -> list[Check]:
+    check = joint_check(_RDMA, "not_measured", summary)
+    check.optional = True
+    return [check]
+
+
 def judge_rdma(nodes: Sequence[Node], links: Check) -> list[Check]:
     """Links are judged against each other, so only the ports' rate can show that all of them are slow."""
-    equipped = [c for node in nodes for c in node.checks if c.id == "network.rdma" and _active_ports(c)]
-    if len(nodes) < 2 or not equipped:
+    own = [check for node in nodes for check in node.checks if check.id == "network.rdma"]
+    equipped = [check for check in own if _active_ports(check)]
+    if len(nodes) < 2:
         return []
-    unused = [check for check in equipped if not any(port["used"] for port in _active_ports(check))]
-    # A network plugin of NCCL's chooses its ports itself.
-    if on_tcp := [check for check in unused if not check.measured.get("plugin")]:
-        return [_on_tcp(on_tcp, len(nodes))]
+    if not equipped:
+        on_nccl = links.measured.get("backend") == "nccl"
+        return _not_held("No node shows an active RDMA port, so nothing says what a link should carry.") * on_nccl
+    # A node whose probe gave no answer is not known to lack a port.
+    if on_tcp := [c for c in own if _transport(c) == "sockets" and (c.measured or c.optional)]:
+        return [_on_tcp(on_tcp, equipped, len(nodes))]
     ports = [port for check in equipped for port in _active_ports(check)]
     gbit = median_high([port["gbit_per_s"] or 0 for port in [port for port in ports if port["used"]] or ports])
     typical, largest = links.measured.get("typical_bytes_per_s"), nodes[0].options.get("max_bytes")
@@ -234,9 +247,7 @@ def judge_rdma(nodes: Sequence[Node], links: Check) -> list[Check]:
         why = "the ports do not state one"
     else:
         return [_against_port(typical, gbit)]
-    check = joint_check(_RDMA, "not_measured", f"The links were not held against the RDMA ports' rate: {why}.")
-    check.optional = True
-    return [check]
+    return _not_held(f"The links were not held against the RDMA ports' rate: {why}.")
 
 
 def _against_port(typical: float, gbit: float) -> Check:

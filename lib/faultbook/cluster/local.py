@@ -93,8 +93,9 @@ def new_node(launch: Launch, values: Values) -> Node:
 
 
 def _hidden_gpus(host: str) -> Check:
-    summary = "Only the GPUs of this node's first task were tested: Slurm hides the other tasks' GPUs from it."
-    fix = Fix("Give one task all of a node's GPUs.", "srun --ntasks-per-node=1 --gpus-per-node=8 faultbook preflight")
+    summary = "Only some of this node's GPUs were tested: Slurm gave it more than the measuring task can see."
+    text = "Give one task all of a node's GPUs, without --gpus-per-task."
+    fix = Fix(text, "srun --ntasks-per-node=1 --gpus-per-node=8 faultbook preflight")
     return Check(id="gpu.coverage", host=host, status="not_measured", summary=summary, fixes=[fix])
 
 

@@ -12,7 +12,7 @@ from msgspec import structs
 from faultbook.classes import collectives
 from faultbook.cluster import across, links, local
 from faultbook.cluster.hostlists import compress, expand, hosts_text
-from faultbook.cluster.nodes import NODE, Node, read_folder
+from faultbook.cluster.nodes import NODE, Node, node_in, read_folder
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
 from faultbook.records.account import Postmortem
@@ -165,6 +165,12 @@ def merge(
     return with_exclusion(result)
 
 
+def merge_apart(node: Node, note: str, problems: Sequence[str] = ()) -> Checks:
+    """One node's report, where the others' are out of reach. `note` says so if its launch had others."""
+    notes = [note] if node.nodes > 1 else []
+    return merge([structs.replace(node, nodes=1, node_rank=0)], problems=[*problems, *notes])
+
+
 def ranks_per_node(result: Checks) -> int:
     return max((len(check.measured.get("ranks", ())) for check in result.checks if check.id == NODE), default=1)
 
@@ -219,5 +225,7 @@ def open_saved(path: PathLike, expect: str | Sequence[str] | None = None, of_cla
         result = next(fitting, result)
     if not isinstance(result, Checks):
         raise FaultbookError(f"{path} holds {result.to_dict()['kind']!r}, not the checks of {of_class or 'preflight'}")
+    if (node := node_in(result)) and result.probe == "preflight":
+        result = merge_apart(node, f"This is the file of one node of {node.nodes:,}: open its folder for them all.")
     result = _with_expected(result, expand(expect)) if expect else result
     return with_exclusion(result) if result.probe == "preflight" else result

@@ -35,7 +35,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     run: str = ""  # the same on every node of one srun; torchrun's ranks agree on theirs later
     hosts: str = ""  # the host list of the srun
     python: str = ""  # for the node's own checks, where it is not this interpreter
-    hides_gpus: bool = False  # srun shows each of this node's tasks only its own GPUs
+    hides_gpus: bool = False  # Slurm gave the node more GPUs than this task sees
 
 
 def _number(environ: Mapping[str, str], name: str) -> int:
@@ -44,10 +44,16 @@ def _number(environ: Mapping[str, str], name: str) -> int:
     return int(environ[name])
 
 
-def _hides_gpus(environ: Mapping[str, str]) -> bool:
+def _hides_gpus(environ: Mapping[str, str], every_task_measures: bool) -> bool:
+    """Whether Slurm gave this node GPUs that no task will test. Its releases tell a task so in different ways."""
+    several_tasks = "," in environ.get("SLURM_GTIDS", "")  # the tasks of this node
+    if "SLURM_STEP_ID" not in environ or (several_tasks and every_task_measures):
+        return False
+    given, shown = environ.get("SLURM_GPUS_ON_NODE", ""), environ.get("CUDA_VISIBLE_DEVICES", "")
+    if given.isdecimal() and shown and len(shown.split(",")) < int(given):
+        return True
     binding = environ.get("SLURM_GPU_BIND") or environ.get("SLURM_TRES_BIND", "")
     per_task = "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", "")
-    several_tasks = "," in environ.get("SLURM_GTIDS", "")  # the tasks of this node
     return several_tasks and (not binding.endswith("none") if binding else per_task)
 
 
@@ -68,6 +74,7 @@ def detect(environ: Mapping[str, str], python: str = "") -> Launch:
             local_size=_number(environ, "LOCAL_WORLD_SIZE"),
             node_rank=_number(environ, "GROUP_RANK"),
             nodes=_number(environ, "GROUP_WORLD_SIZE"),
+            hides_gpus=_hides_gpus(environ, every_task_measures=True),
         )
     # A shell from `srun --pty` has a step's variables too, but no other task runs what is typed there.
     if in_step and environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and "SLURM_PTY_PORT" not in environ:
@@ -82,7 +89,7 @@ def detect(environ: Mapping[str, str], python: str = "") -> Launch:
             nodes=_number(environ, "SLURM_STEP_NUM_NODES"),
             run=f"srun {job}.{environ['SLURM_STEP_ID']}.{environ.get('SLURM_RESTART_COUNT', '0')}",
             hosts=environ.get("SLURM_STEP_NODELIST", ""),
-            hides_gpus=_hides_gpus(environ),
+            hides_gpus=_hides_gpus(environ, every_task_measures=False),
         )
     return Launch(host=host, job=job, python=python)
 
@@ -149,9 +156,16 @@ def encode(node: Node) -> bytes:
 def decode(content: bytes | str) -> Node | None:
     """None for JSON of another kind, such as a merged report. Raises msgspec.DecodeError for a damaged file."""
     try:
-        checks = msgspec.json.decode(content, type=Checks).checks
+        return node_in(msgspec.json.decode(content, type=Checks))
     except msgspec.ValidationError:
+        if '"readings"' in (content if isinstance(content, str) else content.decode()):  # a node's, with a bad field
+            raise
         return None
+
+
+def node_in(result: Checks) -> Node | None:
+    """The node whose own file this is."""
+    checks = result.checks
     if not checks or checks[0].id != NODE or "readings" not in checks[0].measured:
         return None
     node = msgspec.convert(checks[0].measured, Node, str_keys=True)

@@ -161,12 +161,8 @@ def _under_srun(
         )
     if folder and not problems:
         return None
-    if launch.nodes > 1 and not folder:
-        problems.append(
-            f"This is one node of {launch.nodes:,}. With --out on a shared folder, one report has them all."
-        )
-    node.nodes, node.node_rank = 1, 0
-    result = merging.merge([node], problems=problems)
+    note = f"This is one node of {launch.nodes:,}. With --out on a shared folder, one report has them all."
+    result = merging.merge_apart(node, note, problems)
     for reason in result.objections() if launch.rank else ():  # no report will speak for this node
         progress(reason)
     return result
