@@ -5,7 +5,7 @@ import re
 from functools import cache, lru_cache
 from pathlib import Path
 from string import Formatter
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +16,16 @@ from faultbook.records.base import Fix
 from faultbook.records.diagnosis import Action, Confidence, Finding, Kind, Role
 
 SHORTEST_ANCHOR = 5  # bytes; a shorter one hits all over a healthy log, and each hit costs time
+# What a line shows of a launch's course, or what part it is of a launcher's report:
+#   start            the first line of a launch
+#   launch           the same, from a launcher that will report any worker's failure
+#   restart          a launcher says that it starts its workers again
+#   finish           the work is done
+#   agent_failure    torchrun's first word of a failure, once for each node and attempt
+#   table_row        a worker in torchrun's table of failures
+#   child_traceback  a heading, under which a parent prints its child's traceback
+#   clean_up         a launcher ends the workers that are left
+Mark = Literal["start", "launch", "restart", "finish", "agent_failure", "table_row", "child_traceback", "clean_up"]
 
 
 class Cause(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -72,6 +82,7 @@ class Signature(Struct, kw_only=True, forbid_unknown_fields=True):
     source: str = ""  # the URL of the code or report that the spelling comes from
     kind: Kind = "message"
     launcher: str = ""  # for the kind "launcher": which one prints it
+    marks: Mark | None = None
 
 
 class Catalogue(Struct, forbid_unknown_fields=True):
@@ -149,6 +160,8 @@ def _keep_traits(site: Catalogue, earlier: Catalogue) -> None:
     for signature in site.signature:
         if (old := signatures.get(signature.id)) and signature.cause == old.cause:
             signature.states = old.states | signature.states
+        if old and signature.marks is None:
+            signature.marks = old.marks
         if old and signature.kind == "message":
             signature.kind, signature.launcher = old.kind, old.launcher
     causes = {cause.id: cause for cause in earlier.cause}

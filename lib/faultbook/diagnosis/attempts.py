@@ -1,16 +1,255 @@
-"""Keep a job's attempts apart, and put its clues in order."""
+"""Tell apart the launches in a job's logs, whether a launcher restarted it or a person did, and order their clues."""
 
+import re
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from math import inf
+from typing import Literal
+
+from msgspec import Struct
 
 from faultbook.inputs import clocks
-from faultbook.inputs.clues import Clue
-from faultbook.inputs.reader import AGENT_FAILED, RESTART, START
+from faultbook.inputs.clues import STARTS, Clue
+from faultbook.inputs.course import Course
+from faultbook.inputs.steps import ENOUGH_STEPS, Step, longest_series
 from faultbook.records.diagnosis import Event
+from faultbook.records.hangs import WAITS
 
-_FAILED = (AGENT_FAILED, "launcher.torchrun.row", "launcher.deepspeed.exit")
+# No program catches these and goes on.
+NEVER_CAUGHT = ("gpu.hardware", "job.killed", "app.crash", "memory.host_oom")
+_MORE_THAN_A_BUFFER = 200  # lines. Python holds back 8 KiB of output at most
+_BAR_STEPS, _STEPS_AFTER_REPORT, _MOST_STEPS_WEIGHED = 10, 20, 24
+_AT_IMPORT = ("ImportError", "ModuleNotFoundError", "SyntaxError", "IndentationError")
+_IN_TRAINING = re.compile(r"in (?:forward|backward|_call_impl|__next__|fit|\w*(?:step|train|epoch)\w*)$")
+_OF_SEVERAL_PROCESSES = re.compile(r"distributed|multiprocessing|deepspeed|horovod|/ray/")
+
+# Why a new launch is thought to begin:
+#   restart   a launcher said so, or the same torchrun reported failure again
+#   banner    a line that a launch prints first
+#   inferred  the log's opening lines or its first steps come again, or what had ended is at work again
+Sign = Literal["restart", "banner", "inferred"]
+
+
+class Attempt(Struct):
+    """One launch of the job."""
+
+    number: int
+    courses: dict[str, Course]
+    clues: list[Clue] = []
+    spans: dict[str, tuple[int, float]] = {}  # for logs with several launches: after which line it begins, and its last
+    automatic: bool = False  # a launcher restarted it, so it may die of what the crash before left behind
+
+    def steps(self, source: str, after: int, until: float = inf) -> list[Step]:
+        """A sample of its steps between two lines of one log."""
+        begins, ends = self.spans.get(source, (0, inf))
+        return _sample(self.courses[source].steps_between(max(after, begins), min(until, ends)))
+
+
+def _sample(steps: list[Step]) -> list[Step]:
+    half = _MOST_STEPS_WEIGHED // 2
+    return steps if len(steps) <= _MOST_STEPS_WEIGHED else steps[:half] + steps[-half:]
+
+
+def is_sustained(series: Sequence[Step], lines: int = _MORE_THAN_A_BUFFER) -> bool:
+    """Whether these steps are too many to have been under way, or held in a buffer, when a process died."""
+    if len(series) < ENOUGH_STEPS:
+        return False
+    counts = [step.position[-1] for step in series if step.bar]
+    return series[-1].line - series[0].line > lines or (bool(counts) and max(counts) - min(counts) >= _BAR_STEPS)
+
+
+def attempts_in(clues: list[Clue], courses: dict[str, Course]) -> list[Attempt]:
+    """Oldest first, and at least one. It numbers the clues, but for those that torchrun's --log-dir has numbered."""
+    grouped = by_source(clues)
+    starts = {source: _starts(own, courses[source]) for source, own in grouped.items()}
+    automatic = any(clue.attempt for clue in clues) or any(s.automatic for own in starts.values() for s in own)
+    last = max([*map(len, starts.values()), *(clue.attempt for clue in clues)], default=0)
+    attempts = [Attempt(number, courses, automatic=automatic) for number in range(last + 1)]
+    for source, own in grouped.items():
+        lines = [start.after for start in starts[source]]
+        # A person's launches may not all show in every file, but each file ends with the last of them.
+        first = 0 if automatic else last - len(lines)
+        for clue in own:
+            clue.attempt = clue.attempt or first + bisect_left(lines, clue.number)
+        for at, start in enumerate(starts[source]):
+            attempts[first + at].spans[source] = lines[at - 1] if at else 0, start.after
+            attempts[first + at + 1].spans[source] = start.after, inf
+            attempts[first + at + 1].automatic = start.automatic
+    for clue in in_order(clues):
+        attempts[clue.attempt].clues.append(clue)
+    return attempts
+
+
+class _Start(Struct):
+    after: int  # the last line of the launch before
+    sign: Sign
+    automatic: bool = False
+
+
+def _starts(clues: list[Clue], course: Course) -> list[_Start]:
+    marks = [clue for clue in clues if clue.role in ("cause", "consequence") or clue.marks]
+    if not marks:
+        return []
+    numbers = [clue.number for clue in marks]
+    candidates = _candidates(marks, course)
+    kept: list[_Start] = []
+    for start, following in zip(candidates, [*candidates[1:], None], strict=False):
+        begins, ends = kept[-1].after if kept else 0, following.after if following else course.lines + 1
+        at = bisect_right(numbers, start.after)
+        before, own = marks[bisect_right(numbers, begins) : at], marks[at : bisect_right(numbers, ends)]
+        trains = len(longest_series(_sample(course.steps_between(start.after, ends)))) >= ENOUGH_STEPS
+        if _holds_up(start, before, own, trains, lines=ends - start.after):
+            start.automatic = start.sign == "restart" or (not trains and _on_several_nodes([*before, *own]))
+            kept.append(start)
+    return kept
+
+
+def _holds_up(start: _Start, before: list[Clue], own: list[Clue], trains: bool, lines: int) -> bool:
+    """A slow rank or node prints its first lines after another has failed, and that is no new launch."""
+    errors = [clue for clue in own if clue.role != "fact"]
+    if start.sign != "inferred":
+        shows_something = trains or bool(errors) or any(clue.marks == "finish" for clue in own)
+        return shows_something or (start.sign == "banner" and lines > 4 and not _on_several_nodes([*before, *own]))
+    fails_itself = any(
+        _closes(clue) and clue.role == "cause" and clue.kind != "launcher" and clue.cause not in WAITS
+        for clue in errors
+    )
+    reported, reported_before = (any(clue.kind == "launcher" for clue in each) for each in (errors, before))
+    if reported and not reported_before and any(map(_closes, before)):
+        return trains and fails_itself
+    return trains or fails_itself or reported
+
+
+def _on_several_nodes(clues: Sequence[Clue]) -> bool:
+    return len({clue.task for clue in clues} - {None}) > 1 or len({clue.host for clue in clues} - {None}) > 1
+
+
+def _closes(clue: Clue) -> bool:
+    """Whether a launch seldom outlasts this line."""
+    final = clue.role == "cause" and (clue.cause in NEVER_CAUGHT or clue.kind == "hang")
+    return clue.fatal or final or clue.kind == "exit"
+
+
+def _candidates(marks: list[Clue], course: Course) -> list[_Start]:
+    found: list[_Start] = []
+    launch = _Launch(0, course, alone=not any(map(_shows_several_processes, marks)))
+    for clue in [*marks, None]:
+        if start := launch.ends_before(clue):
+            found.append(start)
+            earlier, launch = launch.clues, _Launch(start.after, course, launch.alone)
+            for moved in earlier[bisect_right(earlier, start.after, key=lambda each: each.number) :]:
+                launch.add(moved)
+        if clue:
+            launch.add(clue)
+    return found
+
+
+def _shows_several_processes(clue: Clue) -> bool:
+    named = any(who is not None for who in (clue.rank, clue.local_rank, clue.task, clue.pid, clue.label))
+    frames = clue.raised.frames if clue.raised else []
+    in_library = any(_OF_SEVERAL_PROCESSES.search(line.body) for _, line in frames)
+    return named or in_library or clue.role == "consequence" or clue.kind == "hang" or clue.marks == "launch"
+
+
+class _Launch:
+    """What one launch has shown so far, as its log is gone through."""
+
+    def __init__(self, after: int, course: Course, alone: bool) -> None:
+        self.after, self.course, self.alone = after, course, alone  # alone: the job seems to be one process
+        self.clues: list[Clue] = []
+        self._closing: Clue | None = None  # the last line that a launch seldom outlasts
+        self._finished = self._killed = False
+        self._report_end = 0  # the last line of a launcher's report
+        self._end_before_agent = 0  # what that was when an agent last spoke of failure
+        self._agents: set[object] = set()
+        self._tables: set[object] = set()  # the nodes whose table of failures has been printed
+        self._dead: set[int] = set()
+
+    def add(self, clue: Clue) -> None:
+        self.clues.append(clue)
+        self._finished |= clue.marks == "finish"
+        self._killed |= clue.cause == "job.killed"
+        if _closes(clue):
+            self._closing = clue
+        if clue.marks == "agent_failure":
+            self._agents.add(_agent(clue))
+            self._end_before_agent = self._report_end
+        if "root" in clue.fields:
+            self._tables.add(_node(clue))
+        if _dies(clue) and clue.rank is not None:
+            self._dead.add(clue.rank)
+        if (clue.kind == "launcher" and clue.marks != "clean_up" and clue.role != "cause") or clue.inherited:
+            self._report_end = clue.number
+
+    def ends_before(self, clue: Clue | None) -> _Start | None:
+        """Where the next launch begins, if that is before this clue. None for a clue is the end of the log."""
+        previous = self.clues[-1].number if self.clues else self.after
+        until = clue.number if clue else inf
+        if clue and clue.marks in STARTS:
+            ran = self._finished or len(self._steps(self.after, until)) >= ENOUGH_STEPS
+            if self._closing or (ran and clue.marks != "start"):
+                return _Start(clue.number - 1, "restart" if clue.marks == "restart" else "banner")
+        if not (self._closing or self._finished):
+            return None
+        reopenings = self.course.reopenings
+        if (at := bisect_right(reopenings, previous)) < len(reopenings) and reopenings[at] <= until:
+            return _Start(reopenings[at] - 1, "inferred")
+        if (steps := self._steps(previous, until)) and self._works_anew(steps, previous, clue):
+            return _Start(max(previous, steps[0].line - 1), "inferred")
+        return self._fails_anew(clue) if clue else None
+
+    def _steps(self, after: int, until: float) -> list[Step]:
+        return longest_series(_sample(self.course.steps_between(after, until)))
+
+    def _works_anew(self, steps: list[Step], previous: int, following: Clue | None) -> bool:
+        if len(steps) < ENOUGH_STEPS:
+            return False
+        earlier = [s for s in self.course.steps_between(self.after, previous)[-40:] if s.series == steps[0].series]
+        # A bar begins again with each epoch, which a job that was told to stop may still reach.
+        if earlier and steps[0].position < earlier[-1].position and not (steps[0].bar and self._killed):
+            return True
+        closing = self._closing
+        if closing is None or self._killed:
+            return False
+        if self._report_end:  # a launcher reports when its workers are dead, so their buffers are empty
+            finishes = following is not None and following.marks == "finish"
+            return finishes or is_sustained(steps, _STEPS_AFTER_REPORT if earlier else _MORE_THAN_A_BUFFER)
+        if closing.raised and not earlier:
+            in_training = any(_IN_TRAINING.search(line.body) for _, line in closing.raised.frames)
+            return closing.raised.name in _AT_IMPORT or (not in_training and is_sustained(steps))
+        return not (closing.raised and closing.rank is None) and is_sustained(steps)
+
+    def _fails_anew(self, clue: Clue) -> _Start | None:
+        # By default torchrun restarts in silence: the only sign is that one agent reports failure again.
+        if clue.marks == "agent_failure" and clue.logger is not None and _agent(clue) in self._agents:
+            return _Start(self._report_end, "restart")
+        if "root" in clue.fields and _node(clue) in self._tables and self._end_before_agent > self.after:
+            return _Start(self._end_before_agent, "inferred")
+        if _dies(clue) and self._tables and clue.rank in self._dead:
+            return _Start(self._report_end, "inferred")
+        closing = self._closing
+        if self.alone and closing and _dies(closing) and _dies(clue) and closing.text != clue.text:
+            return _Start(closing.number, "inferred")
+        return None
+
+
+def _dies(clue: Clue) -> bool:
+    """A process's own last traceback, which it can print only once."""
+    raised = clue.raised
+    whole = bool(
+        raised and raised.start is not None and not raised.chained and not raised.message.startswith("Caught ")
+    )
+    return clue.fatal and whole and not clue.inherited and clue.kind != "launcher"
+
+
+def _agent(clue: Clue) -> object:
+    return clue.host, clue.task, clue.logger
+
+
+def _node(row: Clue) -> object:
+    return row.host, row.task, (row.rank or 0) - (row.local_rank or 0)
 
 
 def give_years(events: Sequence[Event], clues: list[Clue]) -> None:
@@ -30,34 +269,6 @@ def by_source(clues: list[Clue]) -> dict[str, list[Clue]]:
     for clue in clues:
         grouped[clue.source].append(clue)
     return {source: sorted(own, key=lambda clue: clue.number) for source, own in grouped.items()}
-
-
-def number_attempts(clues: list[Clue]) -> None:
-    """A clue from torchrun's --log-dir has its attempt already."""
-    for own in by_source(clues).values():
-        ends = _ends_of_attempts(own)
-        for clue in own:
-            clue.attempt = clue.attempt or bisect_left(ends, clue.number)
-
-
-def _ends_of_attempts(clues: list[Clue]) -> list[int]:
-    ends: list[int] = []
-    failed_at: int | None = None
-    agents: set[object] = set()
-    for clue in clues:
-        agent = clue.host, clue.task, clue.logger
-        if clue.signature in (RESTART, START) and failed_at is not None:
-            ends.append(clue.number)
-            failed_at, agents = None, set()
-        elif clue.signature in _FAILED:
-            # By default torchrun restarts in silence: the only sign is that one agent reports failure again.
-            if clue.signature == AGENT_FAILED and clue.logger is not None:
-                if agent in agents and failed_at is not None:
-                    ends.append(failed_at)
-                    failed_at, agents = None, set()
-                agents.add(agent)
-            failed_at = failed_at or clue.number
-    return ends
 
 
 def in_order(clues: list[Clue]) -> list[Clue]:

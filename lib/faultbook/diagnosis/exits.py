@@ -57,11 +57,11 @@ def signal_of(clue: Clue) -> str | None:
 
 def own_exits(clues: list[Clue]) -> list[Clue]:
     """The exits of processes that ended by themselves, rather than in the launcher's clean-up."""
-    closed = {(clue.source, clue.pid) for clue in clues if clue.signature == "launcher.closing"}
+    closed = {(clue.source, clue.pid) for clue in clues if clue.marks == "clean_up"}
     exits = [clue for clue in clues if is_exit(clue)]
 
     def is_clean_up(clue: Clue) -> bool:
-        if (clue.source, clue.pid) in closed and clue.signature != "launcher.torchrun.failed":
+        if (clue.source, clue.pid) in closed and clue.marks != "agent_failure":
             return signal_of(clue) in ("TERM", "KILL", "INT", "HUP")
         stops = ("TERM",) if clue.launcher == "torchrun" else ("TERM", "KILL")
         return signal_of(clue) in stops and signal_of(exits[0]) != signal_of(clue)

@@ -1,13 +1,14 @@
 """What the logs state about the job itself."""
 
 import re
-from typing import Any
+
+import msgspec
 
 from faultbook.inputs.clues import Clue
-from faultbook.inputs.scopes import TABLE_ROW
+from faultbook.records.diagnosis import JobFacts
 
 _COUNTS = ("world_size", "local_ranks", "nodes")
-_WORDS = ("torch_version", "nccl_version", "master", "path")
+_WORDS = ("master", "path", *(name for name in JobFacts.__annotations__ if name.endswith("_version")))
 # In order of precedence. Of several frameworks the outermost sets the timeout; one SHM link is enough to need /dev/shm.
 _FRAMEWORKS = ("transformers", "lightning", "ray", "accelerate", "deepspeed")
 _TRANSPORTS = {"SHM": "shm", "direct shared memory": "shm", "P2P": "p2p", "NET": "net"}
@@ -19,7 +20,7 @@ def typed(value: str) -> int | str:
     return int(value) if _NUMBER.fullmatch(value) else value
 
 
-def stated(clues: list[Clue]) -> dict[str, Any]:
+def stated(clues: list[Clue]) -> JobFacts:
     said: dict[str, dict[int | str, None]] = {}
     for clue in clues:
         for name, value in clue.fields.items():
@@ -29,7 +30,7 @@ def stated(clues: list[Clue]) -> dict[str, Any]:
     def numbers(name: str) -> list[int]:
         return [value for value in said.get(name, ()) if isinstance(value, int) and 0 < value < 10**8]
 
-    facts: dict[str, Any] = {name: str(next(iter(said[name]))) for name in _WORDS if name in said}
+    facts: dict[str, object] = {name: str(next(iter(said[name]))) for name in _WORDS if name in said}
     facts |= {name: max(numbers(name)) for name in _COUNTS if numbers(name)}
     if sizes := [*numbers("world_size"), *numbers("comm_size"), *(peers + 1 for peers in numbers("peers"))]:
         facts["world_size"] = max(sizes)
@@ -41,15 +42,15 @@ def stated(clues: list[Clue]) -> dict[str, Any]:
         "framework": [name for name in _FRAMEWORKS if name in said.get("framework", ()) or name in launchers],
         "transport": [name for spelling, name in _TRANSPORTS.items() if spelling in said.get("transport", ())],
     }
-    return facts | {name: options[0] for name, options in choices.items() if options}
+    return msgspec.convert(facts | {name: options[0] for name, options in choices.items() if options}, JobFacts)
 
 
-def add_torchrun_size(facts: dict[str, Any], clues: list[Clue]) -> None:
+def add_torchrun_size(facts: JobFacts, clues: list[Clue]) -> None:
     """Every worker of a node is in torchrun's table or was sent a signal, but for any that had already succeeded."""
-    rows = [clue for clue in clues if clue.signature == TABLE_ROW and clue.attempt == clues[-1].attempt]
+    rows = [clue for clue in clues if clue.marks == "table_row"]
     if not rows or len({(row.source, row.host) for row in rows}) > 1 or not any("root" in row.fields for row in rows):
         return
-    closed = (c for c in clues if c.signature == "launcher.closing" and c.attempt == rows[0].attempt)
+    closed = (c for c in clues if c.marks == "clean_up")
     workers = len({clue.pid for clue in [*rows, *closed] if clue.source == rows[0].source})
     if workers > 1 and all(row.local_rank is not None and row.local_rank < workers for row in rows):
         facts.setdefault("local_ranks", workers)
@@ -57,7 +58,7 @@ def add_torchrun_size(facts: dict[str, Any], clues: list[Clue]) -> None:
             facts.setdefault("world_size", workers)
 
 
-def drop_contradicted(facts: dict[str, Any], clues: list[Clue]) -> None:
+def drop_contradicted(facts: JobFacts, clues: list[Clue]) -> None:
     """A printed `world_size=1` is often a default that the launcher overrode."""
     if max((clue.rank for clue in clues if clue.rank is not None), default=-1) >= facts.get("world_size", 0):
         facts.pop("world_size", None)

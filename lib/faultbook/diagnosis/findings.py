@@ -1,19 +1,20 @@
 """Write up a suspect: how sure it is, whose fault, the lines that show it, and what else the reader should know."""
 
 from collections import defaultdict
-from typing import Any
 
 from msgspec import Struct
 
 from faultbook.causes.catalogue import Catalogue
 from faultbook.diagnosis import exits
+from faultbook.diagnosis.attempts import Attempt
 from faultbook.diagnosis.facts import typed
+from faultbook.diagnosis.outcome import Fates
 from faultbook.diagnosis.ranking import WAITING, Suspect
+from faultbook.errors import FaultbookError
 from faultbook.inputs.clues import Clue
 from faultbook.inputs.meaning import CUT_OFF, EXCEPTION
-from faultbook.inputs.scopes import TABLE_ROW
-from faultbook.records.diagnosis import LIBRARY_FRAME, Confidence, Evidence, Finding
-from faultbook.units import ranks_text
+from faultbook.records.diagnosis import LIBRARY_FRAME, Confidence, Evidence, Finding, JobFacts
+from faultbook.units import listed, ranks_text
 
 _MOST_QUOTED, _MOST_FRAMES, _MOST_HOSTS = 5, 12, 64
 # Whoever prints these is not at fault.
@@ -21,11 +22,18 @@ _BLAMELESS = (*WAITING, "rendezvous.port_in_use")
 _NCCL_FAILURE = "gpu.nccl_failure"
 
 
-class Attempt(Struct):
-    clues: list[Clue]
+class Scene(Struct):
+    """One launch, with all that is known about it when its findings are written."""
+
+    attempt: Attempt
+    fates: Fates
     exits: list[Clue]  # of the processes that ended by themselves
-    facts: dict[str, Any]
+    facts: JobFacts
     catalogue: Catalogue
+
+    @property
+    def clues(self) -> list[Clue]:
+        return self.attempt.clues
 
     def ranks(self) -> set[int]:
         return {clue.rank for clue in self.clues if clue.rank is not None}
@@ -34,7 +42,9 @@ class Attempt(Struct):
         """Ranks that reported the loss of a peer."""
         own = {clue.rank for clue in self.clues if clue.signature == _NCCL_FAILURE}
         return {
-            clue.rank for clue in self.clues if _is_complaint(clue) and clue.rank is not None and clue.rank not in own
+            clue.rank
+            for clue in self.fates.standing
+            if _is_complaint(clue) and clue.rank is not None and clue.rank not in own
         }
 
 
@@ -44,15 +54,16 @@ def _is_complaint(clue: Clue) -> bool:
     return own and clue.kind not in ("launcher", "exit", "python")
 
 
-def described(suspect: Suspect, rivals: list[Suspect], attempt: Attempt) -> Finding:
-    finding = suspect.finding or _finding(suspect, attempt)
+def described(suspect: Suspect, rivals: list[Suspect], scene: Scene) -> Finding:
+    finding = suspect.finding or _finding(suspect, scene)
     contested = suspect is not rivals[0] or any(_contests(rival, suspect) for rival in rivals[1:])
-    if finding.confidence == "certain" and (contested or suspect.lead.went_on):
+    went_on = any(clue is suspect.lead for clue in scene.fates.doubtful)
+    if finding.confidence == "certain" and (contested or went_on):
         finding.confidence = "likely"
-    if suspect.lead.went_on:
-        finding.notes.append("The log goes on after this and shows no exit, so the job may have survived it.")
+    if went_on:
+        finding.notes.append("Work went on for a while after this, so the job may have survived it.")
     if suspect is rivals[0]:
-        finding.notes += _about_launcher(finding, attempt)
+        finding.notes += _about_launcher(finding, scene)
     elif suspect.kind in ("waiting", "stopped"):
         finding.notes.append("This most likely follows from the first finding.")
     return finding
@@ -62,23 +73,38 @@ def _contests(rival: Suspect, best: Suspect) -> bool:
     return rival.kind == "specific" or (rival.cause == "app.exception" and rival.lead.fatal and not best.lead.fatal)
 
 
-def _finding(suspect: Suspect, attempt: Attempt) -> Finding:
-    lead, cause = suspect.lead, attempt.catalogue[suspect.cause]
-    blamed = _blamed(suspect, attempt)
+def _finding(suspect: Suspect, scene: Scene) -> Finding:
+    lead, cause = suspect.lead, scene.catalogue[suspect.cause]
+    blamed = _blamed(suspect, scene)
     finding = cause.finding(_confidence(suspect), _summary(lead) or f"{cause.title}.")
     finding.evidence = _quoted(suspect, blamed)
     finding.details = {name: typed(value) for name, value in lead.fields.items()}
-    _name_culprits(finding, blamed, attempt)
-    if lead.role == "hint" or lead.handled:
+    _name_culprits(finding, blamed, scene)
+    if failed_hosts := _failed_hosts(suspect.clues):
+        finding.hosts = failed_hosts
+    if lead.role == "hint" or lead.tolerated:
         finding.notes.append("The job failed, and this is the only lead in the log. The line alone does not prove it.")
     elif lead.signature == exits.DECODED:
         finding.notes.append("The process left no message, so the signal is the only evidence.")
     return finding
 
 
+def _failed_hosts(clues: list[Clue]) -> list[str]:
+    """The nodes that a scheduler reports as failed. The host that prints the report is a healthy one."""
+    named = {clue.fields["failed_host"] for clue in clues if "failed_host" in clue.fields}
+    if not named:
+        return []
+    from faultbook.cluster.hostlists import expand
+
+    try:
+        return sorted(set(expand(named)))[:_MOST_HOSTS]
+    except FaultbookError:  # a list that is cut or garbled names nobody
+        return []
+
+
 def _confidence(suspect: Suspect) -> Confidence:
     lead = suspect.lead
-    if lead.role == "hint" or lead.handled:
+    if lead.role == "hint" or lead.tolerated:
         return "possible"
     if lead.signature == EXCEPTION.id:  # an error that the catalogue does not know looks just the same
         return "likely" if lead.fatal or (lead.raised and lead.raised.frames) else "possible"
@@ -92,29 +118,38 @@ def _summary(lead: Clue) -> str:
     return lead.fields["exception"] + (f": {message}" if message else " was raised, with no message.")
 
 
-def _blamed(suspect: Suspect, attempt: Attempt) -> list[Clue]:
+def _blamed(suspect: Suspect, scene: Scene) -> list[Clue]:
     """The clues whose ranks and hosts are at fault."""
     if suspect.cause in _BLAMELESS or (suspect.cause == "job.killed" and suspect.lead.signature != exits.DECODED):
         return [clue for clue in suspect.clues if "rank" in clue.fields]
     if named := [clue for clue in suspect.clues if clue.rank is not None or clue.local_rank is not None]:
         return named
     # The line has no prefix. If few processes printed it, they are those that the launcher saw fail.
-    victims = attempt.victims()
-    failed = [clue for clue in attempt.exits if clue.rank is not None and clue.rank not in victims]
+    victims = scene.victims()
+    failed = [clue for clue in scene.exits if clue.rank is not None and clue.rank not in victims]
     printed = sum(clue.count for clue in suspect.clues if clue.signature == suspect.lead.signature)
-    complained = any(_is_complaint(clue) and clue.raised and clue.rank is None for clue in attempt.clues)
+    complained = any(_is_complaint(clue) and clue.raised and clue.rank is None for clue in scene.fates.standing)
     ranks = {clue.rank for clue in failed}
     if failed and (len(ranks) == 1 or not complained) and printed <= len(ranks) + 1 and len(ranks) <= printed:
         return failed
     return suspect.clues
 
 
-def _name_culprits(finding: Finding, blamed: list[Clue], attempt: Attempt) -> None:
+def _name_culprits(finding: Finding, blamed: list[Clue], scene: Scene) -> None:
     ranks = {clue.rank for clue in blamed if clue.rank is not None}
-    finding.hosts = sorted({clue.host for clue in blamed if clue.host})[:_MOST_HOSTS]
-    if len(ranks) > 1 and len(ranks) >= attempt.facts.get("world_size", len(attempt.ranks())):
+    hosts = {clue.host for clue in blamed if clue.host}
+    every_rank = len(ranks) > 1 and len(ranks) >= scene.facts.get("world_size", len(scene.ranks()))
+    # Kernel logs name only the broken hosts. And when all ranks are on one broken host, that host is at fault.
+    broken = finding.action == "exclude_hosts"
+    seen = len(hosts) + 1 if broken else len({clue.host for clue in scene.clues if clue.host})
+    every_host = len(hosts) > 1 and len(hosts) >= scene.facts.get("nodes", seen)
+    if not (every_host or (every_rank and not (broken and len(hosts) == 1))):
+        finding.hosts = sorted(hosts)[:_MOST_HOSTS]
+    if every_rank:
         finding.notes.append(f"Every rank in the log reports it ({ranks_text(ranks)}), so none is singled out.")
         return
+    if every_host:
+        finding.notes.append(f"Every host in the log reports it ({listed(sorted(hosts))}), so none is singled out.")
     finding.ranks = sorted(ranks)
     if ranks and all(clue.assumed for clue in blamed if clue.rank is not None):
         finding.notes.append(
@@ -149,31 +184,31 @@ def _quoted(suspect: Suspect, blamed: list[Clue]) -> list[Evidence]:
     return _distinct([*suspect.clues, *blamed[:1]]) + (frames if suspect.cause == "app.exception" else frames[-2:])
 
 
-def _about_launcher(finding: Finding, attempt: Attempt) -> list[str]:
+def _about_launcher(finding: Finding, scene: Scene) -> list[str]:
     notes = []
-    roots = {c.rank for c in attempt.clues if c.signature == TABLE_ROW and "root" in c.fields and c.rank is not None}
+    roots = {c.rank for c in scene.clues if c.marks == "table_row" and "root" in c.fields and c.rank is not None}
     if finding.ranks and (misnamed := roots - set(finding.ranks)):
         notes.append(
             f'torchrun\'s "Root Cause" names {ranks_text(misnamed)}, which is only a victim: torchrun reports the '
             "first exit that it sees on its own node."
         )
-    if not finding.ranks and any(clue.signature == "launcher.deepspeed.exit" for clue in attempt.clues):
+    if not finding.ranks and any(clue.signature == "launcher.deepspeed.exit" for clue in scene.clues):
         notes.append(
             "DeepSpeed prints the command of the last rank that it started, so `--local_rank` there names nobody."
         )
-    if finding.ranks and not finding.hang and (noticed := attempt.victims() - set(finding.ranks)):
+    if finding.ranks and not finding.hang and (noticed := scene.victims() - set(finding.ranks)):
         notes.append(f"The errors on {ranks_text(noticed)} are consequences.")
     return notes
 
 
-def unexplained(signs: list[Clue], attempt: Attempt, last_words: dict[str, list[Evidence]]) -> Finding:
+def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     """The job failed, and no line says why. Point at the rank and the lines that are worth reading."""
-    victims = attempt.victims()
+    victims = scene.victims()
     cut_off = [clue for clue in signs if clue.signature == CUT_OFF.id]
     ended = [
         clue
         for clue in signs
-        if clue in attempt.exits or clue.signature in ("launcher.spawn.raised", "launcher.lightning.deadlock")
+        if clue in scene.exits or clue.marks == "child_traceback" or clue.signature == "launcher.lightning.deadlock"
     ]
     in_cuda = [clue for clue in signs if clue.signature == _NCCL_FAILURE]
     anonymous = any(_is_complaint(clue) and clue.raised and clue.rank is None for clue in signs)
@@ -190,11 +225,24 @@ def unexplained(signs: list[Clue], attempt: Attempt, last_words: dict[str, list[
         summary = f"A process exited with code {code}, and its own error is not in this log."
     else:
         summary = "The job was torn down, and the error that began it is not in this log."
-    finding = attempt.catalogue["unknown"].finding("possible", summary)
+    finding = scene.catalogue["unknown"].finding("possible", summary)
     finding.evidence = _distinct([*silent[:1], *signs]) + [frame for clue in cut_off[:1] for frame in _frames(clue)]
-    if not cut_off and signs[0].kind in ("launcher", "exit") and not signs[0].attempt:
-        finding.evidence[1:1] = last_words.get(signs[0].source, [])
-    _name_culprits(finding, silent, attempt)
-    finding.notes += _about_launcher(finding, attempt)
+    if not cut_off and signs[0].before:
+        last = signs[0].before.messages(10)[-2:]
+        finding.evidence[1:1] = [Evidence(signs[0].source, number, line.text[:400]) for number, line in last]
+    _name_culprits(finding, silent, scene)
+    finding.notes += _about_launcher(finding, scene)
     finding.notes.append("Read the lines just before the first one quoted, and the same moment in other nodes' logs.")
+    return finding
+
+
+def warning(clues: list[Clue], cause: str, why: str, scene: Scene) -> Finding:
+    """Errors of one cause that did not end the job. `why` says how that is known."""
+    lead = min(clues, key=lambda clue: (clue.role != "cause", not (clue.raised and clue.raised.frames)))
+    count = sum(clue.count for clue in clues if clue.signature == lead.signature)
+    summary = f"{why}{f' ({count:,} times)' if count > 1 else ''}: {_summary(lead) or lead.text[:300]}"
+    finding = scene.catalogue[cause].finding("possible", summary, attempt=scene.attempt.number)
+    finding.evidence = _distinct([lead, *clues]) + _frames(lead)[-2:]
+    finding.details = {name: typed(value) for name, value in lead.fields.items()}
+    _name_culprits(finding, clues, scene)
     return finding

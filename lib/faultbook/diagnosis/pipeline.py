@@ -1,12 +1,10 @@
 """`triage`: from logs, dumps and watch records to a diagnosis."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 from faultbook.causes.catalogue import Catalogue, load_catalogue
-from faultbook.diagnosis import advice, attempts, facts, ranks
-from faultbook.diagnosis.suspects import findings_of
+from faultbook.diagnosis import advice, attempts, exits, facts, outcome, ranks, stalls, suspects
+from faultbook.diagnosis.findings import Scene
 from faultbook.files import PathLike
 from faultbook.inputs.clues import MOST_CLUES, Clue
 from faultbook.inputs.intake import Intake, take_in
@@ -14,6 +12,8 @@ from faultbook.inputs.sources import Text
 from faultbook.records.diagnosis import Diagnosis, Event, Finding
 
 _MOST_EVENTS, _FULL_EVENTS, _BRIEF_TEXT = 10_000, 300, 80
+_MOST_ATTEMPTS = 20  # that are explained
+_STAGES_APART_S = 120  # a script starts its next stage within this, and a person seldom mends a job so soon
 
 
 def triage(
@@ -34,17 +34,13 @@ def triage(
     intake = take_in(paths, text, catalogue, progress, tap)
     if intake.saved:
         return intake.saved
-    clues = intake.reader.clues.kept
-    attempts.give_years([*clues, *intake.reader.printed], clues)
-    attempts.number_attempts(clues)
-    clues = attempts.in_order(clues)
-    stated = facts.stated(clues)
-    ranks.resolve(clues, stated)
-    facts.drop_contradicted(stated, clues)
-    facts.add_torchrun_size(stated, clues)
-    findings = _across_attempts(clues, stated, intake, catalogue)
-    diagnosis = Diagnosis(findings=findings, sources=intake.sources, events=_events(clues, findings), facts=stated)
-    diagnosis.unread = intake.unread
+    scenes = _scenes(intake, catalogue)
+    last = scenes[-1]
+    diagnosis = Diagnosis(findings=[], sources=intake.sources, unread=intake.unread, facts=last.facts)
+    diagnosis.findings, earlier = _across_attempts(scenes, intake, hung)
+    diagnosis.warnings = suspects.warnings_of(last) + earlier
+    clues = [clue for scene in scenes for clue in scene.attempt.clues]
+    diagnosis.events = _events(clues, diagnosis.findings)
     if intake.dumps:
         from faultbook.diagnosis.hangs import unread_of
 
@@ -52,11 +48,7 @@ def triage(
     if intake.records:
         from faultbook.diagnosis.measured import weigh_all
 
-        diagnosis.findings, diagnosis.watched = weigh_all(findings, intake.records, stated)
-    if hung and not diagnosis.findings:
-        diagnosis.findings = [
-            catalogue["job.stalled"].finding("possible", "The job is stuck, and its log shows no error.")
-        ]
+        diagnosis.findings, diagnosis.watched = weigh_all(diagnosis.findings, intake.records, diagnosis.facts)
     for finding in diagnosis.findings:
         if finding.cause == "memory.gpu_oom":
             from faultbook.classes.memory.gpu_oom import annotate
@@ -70,40 +62,81 @@ def triage(
         note = f"After {MOST_CLUES:,} distinct error lines only new kinds were kept, so more ranks may be affected."
         diagnosis.findings[0].notes.append(note)
     advice.complete(diagnosis, clues, catalogue)
-    if diagnosis.findings:
-        diagnosis.outcome = "failed"
+    diagnosis.outcome, diagnosis.outcome_reason = outcome.decide(diagnosis.findings, last.fates, intake.records)
+    _quote_ending(diagnosis, last, intake)
     intake.finish(diagnosis)
     return diagnosis
 
 
-def _across_attempts(clues: list[Clue], stated: dict[str, Any], intake: Intake, catalogue: Catalogue) -> list[Finding]:
-    """The last attempt comes first, unless it died of what an earlier one left behind."""
-    by_attempt: dict[int, list[Clue]] = defaultdict(list)
-    for clue in clues:
-        by_attempt[clue.attempt].append(clue)
-    last = max(by_attempt, default=0)
-    found = {}
-    for number in sorted({*by_attempt, last}, reverse=True):
-        dumps = intake.dumps if number == last else []
-        found[number] = findings_of(by_attempt[number], dumps, stated, intake.reader, catalogue)
-        for finding in found[number]:
-            finding.attempt = number
-    if not last:
-        return found[0]
-    stated["attempts"] = last + 1
-    if not found[last] and any(clue.signature == "fact.success" for clue in by_attempt[last]):
-        return []
-    failed = [own for own in found.values() if own]
-    if not failed:
-        return []
-    fresh = [own for own in failed if not catalogue[own[0].cause].after_crash]
-    explained = [own for own in failed if own[0].cause != "unknown"]
-    first = fresh[0] if fresh else (explained or failed)[-1]
-    failed = [first, *(own for own in failed if own is not first)]
-    best = failed[0][0]
-    after = "" if found[last] else " The last one shows no failure."
-    best.notes.append(f"The job was started {last + 1} times. This is attempt {best.attempt}, counting from 0.{after}")
-    return failed[0] + [own[0] for own in failed[1:20]]
+def _scenes(intake: Intake, catalogue: Catalogue) -> list[Scene]:
+    """One for each launch, oldest first."""
+    clues = intake.reader.clues.kept
+    attempts.give_years([*clues, *intake.reader.printed], clues)
+    launches = attempts.attempts_in(clues, intake.reader.courses)
+    scenes = []
+    # A launcher restarts the same job. A person may have changed anything.
+    shared = facts.stated([clue for launch in reversed(launches) for clue in launch.clues])
+    if launches[-1].automatic:
+        ranks.resolve(clues, shared)
+    for launch in launches:
+        stated = shared.copy() if launches[-1].automatic or len(launches) == 1 else facts.stated(launch.clues)
+        if not launches[-1].automatic:
+            ranks.resolve(launch.clues, stated)
+        facts.drop_contradicted(stated, launch.clues)
+        facts.add_torchrun_size(stated, launches[-1].clues if launches[-1].automatic else launch.clues)
+        if len(launches) > 1:
+            stated["attempts"] = len(launches)
+        scenes.append(Scene(launch, outcome.fates(launch), exits.own_exits(launch.clues), stated, catalogue))
+    return scenes
+
+
+def _across_attempts(scenes: list[Scene], intake: Intake, hung: bool) -> tuple[list[Finding], list[Finding]]:
+    """The findings, and as warnings the failures of earlier launches if the last one did not fail."""
+    found: list[list[Finding]] = []
+    for scene in scenes[: -_MOST_ATTEMPTS - 1 : -1]:
+        is_last = scene is scenes[-1]
+        own = suspects.findings_of(scene, intake.dumps if is_last else [], intake.reader.printed)
+        own = stalls.explained(own, scene, intake.reader.matcher, hung) if is_last else own
+        for finding in own:
+            finding.attempt = scene.attempt.number
+        found.append(own)
+    if not found[0]:
+        earlier = [own[0] for own in found if own]
+        for finding in earlier:
+            finding.summary = f"An earlier launch (attempt {finding.attempt}) failed. {finding.summary}"
+        return [], earlier
+    at = 0
+    while at + 1 < len(found) and found[at + 1] and _follows_from(found[at][0], found[at + 1][0], scenes):
+        at += 1
+    if all(own[0].cause == "unknown" for own in found[1 : at + 1]):
+        at = 0
+    if len(scenes) > 1:
+        note = f"The job was started {len(scenes)} times. This is attempt {found[at][0].attempt}, counting from 0."
+        found[at][0].notes.append(note + " The later ones died of what it left behind." * bool(at))
+    return found[at] + [own[0] for own in found if own and own is not found[at]], []
+
+
+def _follows_from(later: Finding, earlier: Finding, scenes: list[Scene]) -> bool:
+    """Whether a launch died of the crash before it, such as of the checkpoint that was never written in full."""
+    scene = scenes[later.attempt]
+    if scene.attempt.automatic and scene.catalogue[later.cause].after_crash:
+        return True
+    if later.cause != "storage.corrupt_file" and "FileNotFoundError" not in later.evidence[0].text:
+        return False
+    times = [[clue.time for clue in scenes[each.attempt].fates.standing if clue.time] for each in (earlier, later)]
+    next_stage = all(times) and 0 < max(times[1]) - max(times[0]) <= _STAGES_APART_S
+    return earlier.cause == "storage.full" or next_stage
+
+
+def _quote_ending(diagnosis: Diagnosis, last: Scene, intake: Intake) -> None:
+    """With no failure to show, show the line that says that the job finished, or where its log stops."""
+    if diagnosis.outcome == "finished":
+        diagnosis.last_lines = [last.fates.finish.evidence()] if last.fates.finish else []
+    elif diagnosis.outcome == "no_end" and (logs := stalls.last_words(last.attempt, intake.reader.matcher)):
+        diagnosis.last_lines = logs[0].quoted()
+        diagnosis.outcome_reason = f"{diagnosis.outcome_reason} {logs[0].place}".strip()
+    if diagnosis.outcome == "no_end" or (diagnosis.findings and diagnosis.findings[0].cause == "job.stalled"):
+        diagnosis.unknown_errors = suspects.unknown_errors(last.attempt)
 
 
 def _events(clues: list[Clue], findings: list[Finding]) -> list[Event]:

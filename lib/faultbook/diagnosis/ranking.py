@@ -43,8 +43,8 @@ class Suspect(Struct):
 
 
 def kind_of(clue: Clue) -> Kind:
-    if clue.role != "cause" or clue.handled:
-        return "death" if clue.role == "hint" and clue.raised and not clue.handled else "weak"
+    if clue.role != "cause" or clue.tolerated:
+        return "death" if clue.role == "hint" and clue.raised and not clue.tolerated else "weak"
     if clue.cause in WAITING:
         return "waiting"
     if clue.cause == "job.killed":

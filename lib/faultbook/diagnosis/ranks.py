@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from faultbook.inputs.clues import Clue
+from faultbook.records.diagnosis import JobFacts
 
 _Value = TypeVar("_Value")
 
@@ -41,7 +42,7 @@ def _all_process_keys(clue: Clue) -> list[Hashable]:
     return [*_process_keys(clue), (clue.source, clue.pid)] if clue.pid else []
 
 
-def resolve(clues: list[Clue], facts: dict[str, Any]) -> None:
+def resolve(clues: list[Clue], facts: JobFacts) -> None:
     tasks_are_nodes = _tasks_are_nodes(clues)
     _from_processes(clues)
     _from_devices(clues)
@@ -69,7 +70,7 @@ def _tasks_are_nodes(clues: list[Clue]) -> bool:
 def _node_count(clues: list[Clue], tasks_are_nodes: bool) -> int:
     hosts = {clue.host.split(".")[0] if clue.host[0].isalpha() else clue.host for clue in clues if clue.host}
     tasks = {clue.task for clue in clues if clue.task is not None and tasks_are_nodes}
-    failed = {(c.source, c.attempt, c.logger) for c in clues if c.signature == "launcher.torchrun.failed"}
+    failed = {(c.source, c.attempt, c.logger) for c in clues if c.marks == "agent_failure"}
     agents = max((sum(attempt == other for _, other, _ in failed) for attempt in {key[1] for key in failed}), default=0)
     return max(len(hosts), max(tasks, default=0) + 1, len({clue.node for clue in clues if clue.node}), agents)
 

@@ -1,52 +1,104 @@
-"""From one attempt's clues to its findings, best first."""
+"""From one launch's errors to its findings, best first, and its warnings."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
 
-from faultbook.causes.catalogue import Catalogue
-from faultbook.diagnosis import exits, survival
-from faultbook.diagnosis.findings import Attempt, described, unexplained
+from faultbook.diagnosis import exits
+from faultbook.diagnosis.attempts import Attempt
+from faultbook.diagnosis.findings import Scene, described, unexplained, warning
 from faultbook.diagnosis.ranking import SURENESS, WAITING, Kind, Suspect, kind_of, ranked
 from faultbook.inputs.clues import Clue
-from faultbook.inputs.reader import Reader
-from faultbook.records.diagnosis import Finding
+from faultbook.inputs.meaning import CUT_OFF, EXCEPTION
+from faultbook.inputs.steps import ENOUGH_STEPS, longest_series
+from faultbook.records.diagnosis import Event, Evidence, Finding
+from faultbook.records.dumps import Dump
 
 _STRENGTH: dict[Kind, int] = {"specific": 0, "waiting": 1, "stopped": 1, "death": 2, "weak": 3}
-_MOST_FINDINGS = 4
+_MOST_FINDINGS, _MOST_WARNINGS, _MOST_UNKNOWN = 4, 3, 5
+_CHAIN_LINES = 400
+_PASTE_LINES = 15  # nobody pastes so few lines of a job that is well
+# Raised in the ordinary course of polling, so they often open a chain that is about something else.
+_POLLING = ("Empty", "StopIteration", "TimeoutError")
 
 
-def findings_of(
-    clues: list[Clue], dumps: Sequence[Any], facts: dict[str, Any], reader: Reader, catalogue: Catalogue
-) -> list[Finding]:
-    signs = survival.signs_of_failure(clues, reader.endings)
-    attempt = Attempt(clues, exits.own_exits(clues), facts, catalogue)
-    hung = _hangs(attempt, dumps, reader)
+def findings_of(scene: Scene, dumps: Sequence[Dump], printed: Sequence[Event]) -> list[Finding]:
+    """`printed` holds the ordinary lines around the first report of a hang in each log."""
+    past = set(map(id, [*scene.fates.survived, *scene.fates.late]))
+    clues = [clue for clue in scene.clues if id(clue) not in past]
+    signs = [clue for clue in scene.fates.standing if clue.kind != "hang" or clue.fatal]
+    hung = _hangs(clues, scene, dumps, printed)
     placed = [suspect for finding in hung if (suspect := _as_suspect(finding, clues))]
     unplaced = [finding for finding in hung if not any(suspect.finding is finding for suspect in placed)]
     if not signs and not hung:
-        return []
-    best = ranked([*_suspects(attempt, signs), *placed])
+        return _of_short_paste(scene)
+    best = ranked([*_suspects(clues, scene), *placed])
     strong = [suspect for suspect in best if suspect.kind != "weak"]
     # Once something explains the failure, hints and the signals that followed are noise.
     shown = [s for s in strong if s is strong[0] or s.lead.signature != exits.DECODED] or ([] if hung else best)
-    findings = [described(suspect, shown, attempt) for suspect in shown[:_MOST_FINDINGS]]
-    return findings + unplaced or [unexplained(signs, attempt, reader.last_words)]
+    findings = [described(suspect, shown, scene) for suspect in shown[:_MOST_FINDINGS]]
+    return findings + unplaced or [unexplained(signs, scene)]
 
 
-def _hangs(attempt: Attempt, dumps: Sequence[Any], reader: Reader) -> list[Finding]:
-    lines = {(clue.source, clue.line) for clue in attempt.clues if clue.kind == "hang"}
+def warnings_of(scene: Scene) -> list[Finding]:
+    """The errors that the job got over, and those that came after its work was done."""
+    found = []
+    late_exits = exits.decoded(exits.own_exits(scene.fates.late))
+    groups = (
+        ([*scene.fates.late, *late_exits], "After the work was done"),
+        ([clue for clue in scene.fates.survived if clue.raised and clue.raised.in_thread], "In a side thread"),
+        ([clue for clue in scene.fates.survived if not (clue.raised and clue.raised.in_thread)], "The job went on"),
+    )
+    for clues, why in groups:
+        wrappers = _wrappers(clues)
+        by_cause = defaultdict(list)
+        for clue in clues:
+            if clue.cause and id(clue) not in wrappers:
+                by_cause[clue.cause].append(clue)
+        if not by_cause and clues and clues is not groups[-1][0]:
+            by_cause["unknown"] = clues
+        found += [warning(own, cause, why, scene) for cause, own in by_cause.items()]
+    return found[:_MOST_WARNINGS]
+
+
+def unknown_errors(attempt: Attempt) -> list[Evidence]:
+    """Lines at the end of the logs that read like errors, which no signature knows and no step follows."""
+    found = []
+    for source, course in attempt.courses.items():
+        steps = course.tail.steps() if course.unknown_errors else []
+        after = max([attempt.spans.get(source, (0, 0))[0], *(step.line for step in longest_series(steps)[-2:-1])])
+        unknown = [(number, line) for number, line in course.unknown_errors if number > after]
+        found += [Evidence(source, number, line.text.strip()[:400]) for number, line in unknown]
+    return found[-_MOST_UNKNOWN:]
+
+
+def _of_short_paste(scene: Scene) -> list[Finding]:
+    """A few lines with an error in them and no sign of work were pasted because of that error."""
+    courses = scene.attempt.courses.values()
+    if scene.fates.finish or sum(course.lines for course in courses) > _PASTE_LINES:
+        return []
+    if any(len(longest_series(course.tail.steps())) > 1 for course in courses):
+        return []
+    if scene.fates.survived or not (lines := unknown_errors(scene.attempt)):
+        return []
+    summary = "These lines read like an error, and faultbook does not know it."
+    finding = scene.catalogue["unknown"].finding("possible", summary, evidence=lines)
+    finding.notes.append("The whole log would show whether the job ended here, and on which rank.")
+    return [finding]
+
+
+def _hangs(clues: list[Clue], scene: Scene, dumps: Sequence[Dump], printed: Sequence[Event]) -> list[Finding]:
+    lines = {(clue.source, clue.line) for clue in clues if clue.kind == "hang"}
     if not lines and not dumps:
         return []
     from faultbook.diagnosis import hangs
 
-    for clue in attempt.clues:
+    for clue in clues:
         if exits.is_exit(clue) and "code" in clue.fields:
             clue.fields["exitcode"] = clue.fields["code"]
-    sources = {event.source for event in reader.printed if (event.source, event.line) in lines}
-    printed = [event for event in reader.printed if event.source in sources]
-    seen = sorted({clue.rank for clue in attempt.clues if clue.rank is not None})
-    return hangs.explain(attempt.clues, dumps, attempt.facts | {"ranks_seen": seen}, printed)
+    sources = {event.source for event in printed if (event.source, event.line) in lines}
+    printed = [event for event in printed if event.source in sources]
+    return hangs.explain(clues, dumps, {**scene.facts, "ranks_seen": sorted(scene.ranks())}, printed)
 
 
 def _as_suspect(finding: Finding, clues: list[Clue]) -> Suspect | None:
@@ -59,30 +111,70 @@ def _as_suspect(finding: Finding, clues: list[Clue]) -> Suspect | None:
     return Suspect(finding.cause, "waiting", waiting, finding) if waiting else None
 
 
-def _suspects(attempt: Attempt, signs: list[Clue]) -> list[Suspect]:
-    wrappers = survival.wrappers(attempt.clues)
-    standing = {id(clue) for clue in signs}
+def _suspects(clues: list[Clue], scene: Scene) -> list[Suspect]:
+    wrappers = _wrappers(clues)
+    standing = set(map(id, scene.fates.standing))
     by_cause = defaultdict(list)
-    for clue in [*attempt.clues, *exits.decoded([clue for clue in attempt.exits if id(clue) in standing])]:
-        if clue.cause and clue.role != "fact" and id(clue) not in wrappers:
-            survived = clue.role == "cause" and clue.signature != exits.DECODED and id(clue) not in standing
-            ignored = clue.raised and clue.raised.ignored and clue.cause == "app.exception"
-            if not survived and not ignored and clue.kind != "hang":
+    for clue in [*clues, *exits.decoded([clue for clue in scene.exits if id(clue) in standing])]:
+        if clue.cause and clue.role != "fact" and clue.kind != "hang" and id(clue) not in wrappers:
+            if not _is_spent_hint(clue, scene.attempt):
                 by_cause[clue.cause].append(clue)
-    return [_suspect(cause, clues) for cause, clues in by_cause.items()]
+    return [_suspect(cause, own) for cause, own in by_cause.items()]
+
+
+def _is_spent_hint(clue: Clue, attempt: Attempt) -> bool:
+    """A warning of an error that the program catches, after which it worked on, is no lead."""
+    if clue.role != "hint" or not (clue.catchable or clue.says_retry) or clue.fatal:
+        return False
+    return len(longest_series(attempt.steps(clue.source, clue.last_line))) >= ENOUGH_STEPS
 
 
 def _is_row(clue: Clue) -> bool:
     """torchrun's table says the same as its `failed` line, in fewer words."""
-    return clue.signature == exits.DECODED and "failed" not in clue.text
+    return clue.signature == exits.DECODED and clue.marks != "agent_failure" and clue.launcher == "torchrun"
 
 
 def _suspect(cause: str, clues: list[Clue]) -> Suspect:
     if cause == "app.exception":
-        lead = min(clues, key=lambda clue: (clue.handled, not clue.fatal, not (clue.raised and clue.raised.frames)))
+        lead = min(clues, key=lambda clue: (clue.tolerated, not clue.fatal, not (clue.raised and clue.raised.frames)))
         clues = [clue for clue in clues if clue.fields.get("exception") == lead.fields.get("exception")]
     else:
         lead = min(clues, key=lambda clue: (_STRENGTH[kind_of(clue)], SURENESS.index(clue.confidence), _is_row(clue)))
     kind = kind_of(lead)
     others = [clue for clue in clues if clue is not lead and (kind == "weak" or kind_of(clue) != "weak")]
     return Suspect(cause, kind, [lead, *others])
+
+
+def _is_message_of(clue: Clue, exception: Clue) -> bool:
+    """Some messages begin on the line after the exception's name."""
+    message = exception.fields.get("message", "")
+    unfinished = not message or message.endswith(":") or message.startswith("Caught ")
+    return unfinished and clue.number - exception.number <= (_CHAIN_LINES if message[:7] == "Caught " else 4)
+
+
+def _wrappers(clues: list[Clue]) -> set[int]:
+    """The `id` of each ordinary exception that adds nothing to the error next to it."""
+    streams: dict[object, list[Clue]] = defaultdict(list)
+    for clue in clues:
+        if clue.role not in ("fact", "harmless") and (clue.raised or clue.time is None):
+            streams[clue.source, None if clue.inherited else clue.rank].append(clue)
+    found = set()
+    for stream in streams.values():
+        stream.sort(key=lambda clue: clue.number)
+        for first, second in pairwise(stream):
+            chained = bool(first.raised and first.raised.chained and second.number - first.number < _CHAIN_LINES)
+            if first.signature == EXCEPTION.id:
+                polling = chained and first.fields["exception"].endswith(_POLLING)
+                replaced = chained and second.role == "cause"
+                continued = _is_message_of(second, first) and second.signature != CUT_OFF.id
+                if polling or replaced or (continued and _continues(second, first)):
+                    found.add(id(first))
+            elif chained and second.signature == EXCEPTION.id and first.role != "hint":
+                found.add(id(second))
+    return found
+
+
+def _continues(clue: Clue, exception: Clue) -> bool:
+    if clue.kind == "launcher":
+        return clue.marks == "child_traceback"
+    return bool(clue.raised) == exception.fields["message"].startswith("Caught ")

@@ -1,16 +1,29 @@
-"""An event with what reasoning needs beyond its saved form, and the bounded store that collects them."""
+"""What was observed about a recognised line, and the bounded stores that count its repeats."""
 
+import re
+
+from faultbook.causes.catalogue import Mark
+from faultbook.inputs.course import Excerpt
+from faultbook.inputs.lines import shape, split, writer_pattern
+from faultbook.inputs.scanner import ID_MASK
 from faultbook.inputs.tracebacks import Raised
 from faultbook.records.diagnosis import Confidence, Event, Evidence
 
+STARTS = ("start", "launch", "restart")  # the marks of a launch's first lines
 MOST_CLUES = 50_000
 _VARIANTS = 4  # lines of one signature from one process that differ in their fields; later ones are only counted
+# Until this many lines are interpreted, every one is. Then a line is only counted if the same process has printed it
+# before, but for its numbers. After the second figure, it is enough that the line has the same anchors.
+MOST_LINES_READ_IN_FULL, MOST_LINES_TOLD_BY_WORDS = 5000, 45_000
+_MOST_REMEMBERED = 200_000
+_GROUP = re.compile(rb"\[PG (?:ID \d+ PG GUID )?(\d+)")
 
 
 class Clue(Event, kw_only=True, gc=False):
     confidence: Confidence = "likely"
     summary: str = ""
     launcher: str = ""
+    marks: Mark | None = None
     catchable: bool = False  # as its cause is
     task: int | None = None
     pid: int | None = None
@@ -24,13 +37,30 @@ class Clue(Event, kw_only=True, gc=False):
     raised: Raised | None = None
     assumed: bool = False  # the rank is a local one, and nothing in the log speaks of a second node
     inherited: bool = False  # the rank is that of a heading above the line
-    fatal: bool = False  # the process certainly ended
-    went_on: bool = False  # the log shows training after it
-    handled: bool = False  # the program said that it would retry or skip
+    fatal: bool = False  # an uncaught exception, or a launcher's report that a process ended
+    says_retry: bool = False  # the line or its neighbour speaks of retrying, skipping or falling back
+    origin: int = 0  # equal for exceptions whose tracebacks begin at one frame
+    before: Excerpt | None = None  # for the first report of an exit or a kill: what the job printed last
 
     @property
     def number(self) -> int:
         return self.line or 0
+
+    @property
+    def tolerated(self) -> bool:
+        """Python ignored it, or the program said that it would go on. No words undo an uncaught exception."""
+        return not self.fatal and (self.says_retry or bool(self.raised and self.raised.ignored))
+
+    @property
+    def may_end_launch(self) -> bool:
+        """It is fatal, or an error of which nothing says that the program dealt with it."""
+        return self.fatal or (self.role in ("cause", "consequence") and not self.tolerated and not self.caught)
+
+    @property
+    def caught(self) -> bool:
+        """Its traceback is whole, and begins where the program caught it or where a thread began."""
+        raised = self.raised
+        return bool(not self.fatal and raised and raised.start is not None and "Caught " not in raised.intro)
 
     def evidence(self) -> Evidence:
         return Evidence(self.source, self.line, self.text)
@@ -51,9 +81,9 @@ class Clues:
         """In another file or attempt, a line that was seen before is news again."""
         self._alike = {}
 
-    def add(self, clue: Clue) -> Clue:
-        """The clue that now stands for this line."""
-        kind = (clue.signature, clue.role, clue.handled, clue.fatal)
+    def add(self, clue: Clue, last_step: int = 0) -> Clue:
+        """The clue that now stands for this line. `last_step` is the line of the last step of work before it."""
+        kind = (clue.signature, clue.role, clue.tolerated, clue.fatal)
         key: tuple[object, ...] = (
             *kind,
             clue.rank,
@@ -63,6 +93,8 @@ class Clues:
             clue.pid,
             clue.label,
             clue.fields.get("member"),
+            clue.fields.get("exception"),
+            clue.origin,
         )
         if len(self.kept) >= MOST_CLUES and key not in self._alike:
             self.overflowed, key = True, kind
@@ -75,5 +107,35 @@ class Clues:
             return clue
         same = same or alike[-1]
         same.count += 1
+        if same.last_line < last_step and clue.role != "fact":  # it stands for the latest run of them
+            same.line, same.text, same.time, same.not_before = clue.line, clue.text, clue.time, clue.not_before
+            same.fields, same.raised = clue.fields, clue.raised
         same.last_line = clue.number
         return same
+
+
+class Repeats:
+    """Recognises a line that only repeats an earlier one, at a small part of the cost of interpreting it."""
+
+    def __init__(self) -> None:
+        self.interpreted = 0
+        self.clues: dict[int, list[Clue]] = {}  # by key
+        self._layouts: dict[int, tuple[re.Pattern[bytes], bool]] = {}  # where the writer is named, and whether a group
+
+    def key(self, raw: bytes, hits: list[int], origin: int) -> int:
+        """`origin` is that of the latest traceback, so that an uncaught exception is no repeat of a caught one."""
+        by_words = self.interpreted < MOST_LINES_TOLD_BY_WORDS
+        form = shape(raw) if by_words else hash(tuple([hit & ID_MASK for hit in hits]))
+        layout = self._layouts.get(form)
+        if layout is None:
+            layout = self._layouts[form] = writer_pattern(raw), b"[PG " in raw
+        named, group = layout[0].search(raw), layout[1] and _GROUP.search(raw)
+        writer = named.groups() if named else tuple(line.writer for line in split(raw))
+        return hash((form, writer, group and group[1], origin))
+
+    def remember(self, key: int, clues: list[Clue]) -> None:
+        if len(self.clues) >= _MOST_REMEMBERED:
+            self.clues.clear()
+        # In an exit's line the number is the news, and a launch's first or last line is news each time.
+        if not any(clue.marks or "code" in clue.fields or "signal" in clue.fields for clue in clues):
+            self.clues[key] = clues

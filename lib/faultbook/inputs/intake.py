@@ -110,7 +110,7 @@ class _Sorter:
                 self._sort(item, Stream(file, item.expansion, item.depth))
         except (OSError, Unreadable) as error:
             reason = getattr(error, "strerror", None) or str(error)
-            if lines := getattr(self._intake.reader.endings.get(item.name), "lines", 0):
+            if lines := getattr(self._intake.reader.courses.get(item.name), "lines", 0):
                 self.read_in_part, reason = True, f"only its first {lines:,} lines were read, as {reason}"
             if item.depth and isinstance(error, TooLarge):
                 raise
@@ -160,7 +160,7 @@ class _Sorter:
         finally:
             if numbers.in_file:
                 intake.moved_lines[item.name] = numbers
-        ending = intake.reader.endings[item.name]
+        ending = intake.reader.courses[item.name]
         if ending.blank:
             ending.lines = 0
             if isinstance(item.content, Path) and item.content.is_fifo():

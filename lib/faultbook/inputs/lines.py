@@ -12,9 +12,12 @@ _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _LEVEL = r"(?:INFO|DEBUG|WARNING|ERROR|CRITICAL|FATAL)"
 _N = r"[0-9]{1,7}"
 # A group's name, less its last character, is the field of `Line` that it fills.
+# This is the only table of launchers' prefixes.
+_TORCH_RANK = rf"\[rank(?P<rank1>{_N})\]:"
+_TEE = rf"\[[a-z_]+(?P<local_rank1>{_N})(?:\|\d+)?\]:"
 _PREFIXES = (
-    rf"\[rank(?P<rank1>{_N})\]:",  # torch
-    rf"\[[a-z_]+(?P<local_rank1>{_N})(?:\|\d+)?\]:",  # torchrun --tee
+    _TORCH_RANK,
+    _TEE,  # torchrun --tee
     rf"\[(?P<host9>[a-z][a-z.-]*\d[\w.-]*)(?<!\.py):(?P<local_rank2>{_N})\]:",  # --tee, the host as role
     rf"\[?[EWIF]\d{{3,4}} {_CLOCK} +(?:(?P<logger1>{_N}) |\d+ )?\S+:\d+\]|\[[EWIF] \S+:\d+\]",  # glog and c10
     rf"(?P<host1>[A-Za-z0-9][\w.-]*):(?P<pid1>{_N}):\d+ \[(?P<device1>{_N})\]",  # NCCL
@@ -24,6 +27,7 @@ _PREFIXES = (
     rf"\((?:[^()\s]+ )?pid=(?P<pid2>{_N})(?:, ip=(?P<host3>[\d.]+))?\)",  # Ray and vLLM
     rf"\(\w+ rank=(?P<label1>{_N}) pid=(?P<pid3>{_N})\)",  # vLLM's workers
     rf"\([\w-]+, rank=(?P<task3>{_N}), pid=\d+(?:, ip=(?P<host8>[\d.]+))?\)",  # SkyPilot
+    r"slurmstepd-(?P<hostA>[\w.-]+):(?= )",  # Slurm names its daemon after the host
     r"(?!python|error|fp\d)(?P<host4>(?=[a-z.-]*\d)[a-z0-9]+(?:[.-][a-z0-9]+)*|localhost):(?= |$)",  # pdsh
     r"\[pod/(?P<host5>[\w.-]+)/[\w.-]+\]|(?P<host6>[a-z][\w.-]*[-_]\d+) +\|",  # kubectl --prefix and Compose
     rf"[A-Z][a-z]{{2}} +\d+ {_CLOCK} (?P<host7>[\w.-]+)(?= \S+:)",  # syslog
@@ -36,9 +40,11 @@ _PREFIX = re.compile(rf" {{0,6}}(?:{'|'.join(_PREFIXES)}) ?")
 _NCCL = re.compile(rf"(?<![\w.-])([\w.-]+):({_N}):\d+ \[({_N})\]")
 # A logger's own label. It stays in the message, since torch's `[Rank 3]` counts within a process group.
 _LABEL = re.compile(rf"(?i)\[(?:global[ _])?rank[ :=_-]{{0,2}}({_N})(?:/\d+)?\]")
+_ANY_WRITER = re.compile(rf"(?i)(?:rank|pid)[ :=_]{{0,2}}({_N})")
 # Where one writer's message runs into another's, or into the end of a progress bar.
 _SPLICE = re.compile(
-    r"\[(?:(?:rank|default)\d+\]:|[EWF]\d{0,4} [\d:. ]*\S{1,200}\.[ch]pp:\d+\])|Traceback \(most recent call last\):"
+    rf"{_TORCH_RANK}|(?=\[default){_TEE}|\[[EWF]\d{{0,4}} [\d:. ]*\S{{1,200}}\.[ch]pp:\d+\]"
+    r"|Traceback \(most recent call last\):"
     r"|/(?:s|it|batch)(?:, [^\]]{0,300})?\](?=.)"
 )
 # Colour whose escape character was lost or spelt out on the way, and stray bytes.
@@ -46,6 +52,9 @@ _COLOUR = re.compile(r"\[\d[\d;]{0,12}m")
 _DEBRIS = re.compile(
     r"(?:\^\[|#033|\\u001b|\\x1b|\\033|\u241b|\ufffd)?\[\d[\d;]{0,12}m|[\x01-\x08\x0b-\x1f\ufeff\ufffd]"
 )
+
+
+_DIGITS = b"0123456789abcdef"
 
 
 class Line(Struct, gc=False):
@@ -66,6 +75,11 @@ class Line(Struct, gc=False):
         return self.recorded or time_of(self.text)
 
     @property
+    def from_excepthook(self) -> bool:
+        """torch's excepthook writes `[rank3]: ` with a space. torchrun's --tee and torch's logger write none."""
+        return self.rank is not None and self.text[: len(self.text) - len(self.body)].endswith(f"rank{self.rank}]: ")
+
+    @property
     def writer(self) -> tuple[int | str | None, ...]:
         return self.rank, self.local_rank, self.host, self.task, self.pid
 
@@ -73,6 +87,35 @@ class Line(Struct, gc=False):
         if self.rank != other.rank and self.rank is not None and other.rank is not None:
             return False  # the usual answer, without the loop
         return all(a is None or b is None or a == b for a, b in zip(self.writer, other.writer, strict=True))
+
+
+def without_numbers(raw: bytes) -> bytes:
+    return raw.translate(None, _DIGITS)
+
+
+def shape(raw: bytes) -> int:
+    """What a line has in common with its repeats: all but its numbers and addresses."""
+    return hash(raw.translate(None, _DIGITS))
+
+
+def writer_pattern(raw: bytes) -> re.Pattern[bytes]:
+    """A pattern whose groups say who printed a line that is laid out as this one, at a tenth of the cost of `split`."""
+    text, at = raw[:1000].decode(errors="replace"), 0
+    prefixes: list[str] = []
+    named = 0
+    while prefix := _PREFIX.match(text, at):
+        entry = next(each for each in _PREFIXES if re.match(rf" {{0,6}}(?:{each})", text[at:]))
+        prefixes.append(rf" {{0,6}}(?:{entry}) ?")
+        at, named = prefix.end(), len(prefixes) if prefix.lastgroup else named
+    others = (pattern.pattern for pattern in (_NCCL, _LABEL, _ANY_WRITER) if pattern.search(text, at))
+    if named:
+        return _for_bytes("^" + "".join(prefixes[:named]))
+    return _for_bytes(next(others, "^"))
+
+
+@lru_cache(maxsize=256)
+def _for_bytes(pattern: str) -> re.Pattern[bytes]:
+    return re.compile(re.sub(r"\?P<\w+>", "", pattern).encode())  # a prefix may come twice, and a name may not
 
 
 def _parsed(text: str) -> Line:

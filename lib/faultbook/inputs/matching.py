@@ -18,13 +18,20 @@ _LISTING = re.compile(r"\s*(?:│ [ ❱] *\d+ |-+> *\d+ |\d+ {5}|#|except\b|(?:e
 _STATEMENT = re.compile(
     r"\s*(?:raise \w|assert |print\(|(?:logg\w+|log|warnings)\.\w+\()|\s{4,}(?!\"message\": )f?[\"'].*[\"'],?\)?$"
 )
-_PROGRESS = re.compile(r"(?i)\b(?:loss\b|(?:step|epoch|iter(?:ation)?|acc)\b\W{0,3}\d)|\d(?:it/s|s/it|/\d+ batches)")
-_TROUBLE = re.compile(r'Error|File "|^ {4}|^│|^wandb:')
 _WARNING = re.compile(r"(?:^|: )\w+Warning: ")
 _PROSE = re.compile(
     r"^(?:[-*] )?(?![\w.]*(?:Error|Exception|ERROR|WARN)\w*\b)[A-Za-z*][^:\[\]|{}=]*?"
     r"(?:\bI(?:'m|'ve|'d)? [a-z]|\b[Mm]y [a-z]|\b(?:[Aa]nyone|[Tt]hanks|[Ww]e (?:saw|see|got|get|thought|tried))\b)"
     r"|^I(?:'m|'ve|'d)? [a-z]|^My [a-z]|^(?:Is|Could|Can|Does|Any|Maybe|Why) [^:]*\?$"
+)
+_ERROR_WORDS = re.compile(
+    r"(?i)\b(?:errors?(?![ _]?rate|\W{1,3}\d[\d.]*(?:$|[,%\s|]))|fatal|critical|fail(?:ed|ure|s)|cannot|can't|could ?n[o']t"
+    r"|unable to|abort(?:ed|ing)|panic|denied|not (?:found|supported|permitted)|no such|mismatch|invalid|illegal|refused"
+    r"|timed out|out of memory|incompatible|unsupported|exceed(?:ed|s)|undefined|unavailable|corrupt\w*)\b"
+)
+_NO_ERROR = re.compile(
+    r"\b(?:INFO|DEBUG|NOTE|Note)\b|(?i:warn|\b(?:no|0|zero|without) (?:error|fail)|fail(?:ed|ures)\W{1,3}0\b|falling back"
+    r"|ignor(?:ed|ing)\b|deprecat)|(?:^|[\[ :])[WI](?:\d{3,4})? [\d\w]|^\+|^\s*[{'\"]|^\s*[\w.-]+\s*[=:]\s*\S+$|^    "
 )
 # These mean nothing, but open messages whose anchor may have been broken across lines.
 _OPENINGS = ("nccl warn", "multiprocessing.api", "multiprocessing/api.py", "sigkill_handler", "nvrm: xid", ": block: [")
@@ -42,16 +49,15 @@ def is_listing(line: Line) -> bool:
     return bool(_LISTING.match(line.body))
 
 
-def is_progress(line: Line) -> bool:
-    """Whether the line reports a step of training."""
-    body = line.body[-1000:]
-    return bool(_PROGRESS.search(body) and not _TROUBLE.search(body))
-
-
-def is_hearsay(line: Line) -> bool:
+def only_mentions_error(line: Line) -> bool:
     """Whether the line talks about an error rather than being one: a report's prose, a statement, a warning."""
     body = line.body[:400]
     return bool(_STATEMENT.match(body) or ("Warning: " in body and _WARNING.search(body)) or _PROSE.match(body))
+
+
+def reads_like_error(line: Line) -> bool:
+    text = line.text[:600]
+    return bool(_ERROR_WORDS.search(text)) and not (_NO_ERROR.search(text) or only_mentions_error(line))
 
 
 def surroundings(place: Place, start: int | None) -> str:
@@ -93,7 +99,7 @@ def _groups(found: re.Match[str]) -> dict[str, str]:
     return {name: value[:2000] for name, value in found.groupdict().items() if value is not None}
 
 
-def _bears_no_repeating(signature: Signature) -> bool:
+def _once_is_enough(signature: Signature) -> bool:
     """A harmless line, or a fact about the whole job and not about one rank or one moment."""
     states = signature.role == "fact" and signature.kind == "message" and "rank>" not in signature.pattern
     states = states and ("(?P<" in signature.pattern or bool(signature.states))
@@ -103,12 +109,13 @@ def _bears_no_repeating(signature: Signature) -> bool:
 class Matcher:
     def __init__(self, catalogue: Catalogue) -> None:
         self._signatures = [signature for signature in catalogue.signature if signature.kind != "last_line"]
+        self._last_lines = [signature for signature in catalogue.signature if signature.kind == "last_line"]
         users: dict[str, list[int]] = {anchor: [] for anchor in _OPENINGS}
         for index, signature in enumerate(self._signatures):
             for anchor in signature.anchors:
                 users.setdefault(anchor.lower() if anchor.isascii() else anchor, []).append(index)
         self._users = list(users.values())
-        idle = {at for at, signature in enumerate(self._signatures) if _bears_no_repeating(signature)}
+        idle = {at for at, signature in enumerate(self._signatures) if _once_is_enough(signature)}
         dispensable = {anchor for anchor, own in enumerate(self._users) if own and idle.issuperset(own)}
         self.anchors = Anchors(list(users), tracebacks.ANCHORS, dispensable)
 
@@ -127,3 +134,10 @@ class Matcher:
             elif found:
                 hits.append(Hit(signature, signature.states | _groups(found)))
         return hits
+
+    def last_line_hits(self, line: Line) -> list[Hit]:
+        """The signatures that mean something only at the end of a log, and that the scanner does not look for."""
+        text = line.text.lower()
+        anchored = (each for each in self._last_lines if any(anchor.lower() in text for anchor in each.anchors))
+        found = ((signature, _compiled(signature.pattern).search(line.body)) for signature in anchored)
+        return [Hit(signature, signature.states | _groups(match)) for signature, match in found if match]

@@ -1,14 +1,15 @@
-"""Decide what one message means, from its signatures and the lines around it."""
+"""Turn one message into clues: which signatures it matches, and how it was printed."""
 
 import re
 from collections import Counter
-from itertools import islice, takewhile
+from itertools import islice
+
+from msgspec import structs
 
 from faultbook.causes.catalogue import Catalogue, Signature
 from faultbook.inputs import matching, tracebacks
 from faultbook.inputs.clues import Clue
-from faultbook.inputs.floods import shape
-from faultbook.inputs.lines import Line
+from faultbook.inputs.lines import Line, shape
 from faultbook.inputs.matching import Hit
 from faultbook.inputs.scanner import Place
 from faultbook.inputs.tracebacks import Raised
@@ -19,12 +20,12 @@ INTERRUPT = Signature(
     id="python.interrupt", kind="python", anchors=[], role="hint", cause="job.killed", summary="Ctrl-C was pressed."
 )
 MOST_TEXT = 1500
-STEPS_TO_SURVIVE = 3  # fewer may be a bar that is redrawn as it closes, or other ranks ending their step
 
-# Reading around a line costs a thousand times what counting it does. So after the first lines it is done only for a
-# few of each shape, and others are judged like the last of theirs. In the end, like the last of any shape.
-_ALWAYS_CAREFUL, _CAREFUL_OF_A_SHAPE, _MOST_CAREFUL = 200, 3, 1500
-_HANDLED = re.compile(
+# Reading around a line costs a thousand times what counting it does. So after the first lines it is done only for the
+# first few of each wording, and of each kind: one exception or signature, with a traceback that begins at one frame.
+# Others are taken to be printed like the last of their kind. A program has few kinds, however many errors it prints.
+_FIRST_LINES, _OF_A_WORDING, _MOST_BY_WORDING, _OF_A_KIND, _MOST_BY_KIND = 200, 3, 1500, 8, 6000
+_RETRY = re.compile(
     r"(?:retrying|will retry|retry(?: \d+ ?(?:/|of)| in \d)|(?:trying|will try) again|attempt \d+ ?(?:/|of) ?\d+"
     r"|skipping (?:th\w+ |bad |corrupt\w* )?(?:batch|sample|file|example|item|image|it"
     r"|step(?!, loss scaler|\. attempted))|falling back|recovered|(?:reducing|halving|decreasing) (?:the )?batch)"
@@ -47,6 +48,7 @@ def clue_of(source: str, number: int, line: Line, hit: Hit) -> Clue:
         role=signature.role,
         kind=signature.kind,
         launcher=signature.launcher,
+        marks=signature.marks,
         cause=signature.cause,
         confidence=signature.confidence,
         summary=signature.summary,
@@ -87,10 +89,12 @@ class Interpreter:
         self.matcher = matching.Matcher(catalogue)
         self._catchable = {cause.id for cause in catalogue.cause if cause.catchable}
         self._looked = 0
-        self._shapes: Counter[int] = Counter()
+        self._seen: Counter[int] = Counter()  # by wording and by kind
         self._rulings: dict[tuple[str, int | None], dict[str, str] | None] = {}
+        self._examples: dict[int, Raised | None] = {}  # by kind
 
-    def clues(self, source: str, place: Place) -> list[Clue]:
+    def clues(self, source: str, place: Place, origin: int) -> list[Clue]:
+        """`origin` is that of the latest traceback."""
         line = place.line
         hits = self.matcher.hits(line.text, line.body)
         if hits is None or matching.is_listing(line):
@@ -99,37 +103,48 @@ class Interpreter:
         header = tracebacks.is_header(line.body)
         if hits and not (raised or header) and all(_is_plain(hit.signature) for hit in hits):
             return [clue_of(source, place.number, line, hit) for hit in matching.strongest(hits)]
-        form = shape(line.body.encode())
-        careful = self._can_afford(form)
-        hearsay = matching.is_hearsay(line)
-        if hearsay or not raised:
-            raised = None
-        elif careful:
-            raised = tracebacks.traced(place, raised)
-        elif not line.body.lstrip().startswith(raised.name):
-            raised = None
-        hits = self._confirmed(hits, place, raised, form, careful)
+        wording = shape(line.body.encode())
+        kind = hash((origin, header, raised and raised.name, *(hit.signature.id for hit in hits)))
+        careful = self._can_afford(wording, kind)
+        mention = matching.only_mentions_error(line)
+        raised = self._traced(place, raised, kind, careful) if raised and not mention else None
+        hits = self._confirmed(hits, place, raised, wording, careful)
         if careful and not header and all(hit.signature.role == "fact" for hit in hits):
-            hits += self._confirmed(self._rejoined(place), place, raised, form, careful)
+            hits += self._confirmed(self._rejoined(place), place, raised, wording, careful)
         if raised and all(hit.signature.role == "fact" for hit in hits):
             hits.append(Hit(EXCEPTION, {"exception": raised.name, "message": raised.message[:300]}))
         clues = [clue_of(source, place.number, line, hit) for hit in matching.strongest(hits)]
-        if header and careful and not raised and not hearsay:
+        if header and careful and not raised and not mention:
             clues += _from_header(source, place, self.matcher)
         for clue in clues:
             clue.catchable = clue.cause in self._catchable
             if clue.role != "fact":
-                _qualify(clue, place, raised, hearsay, careful)
+                _note_manner(clue, place, raised, mention, careful)
+                clue.origin = origin if clue.raised else 0
         return clues
 
-    def _can_afford(self, form: int) -> bool:
-        if self._looked >= (_MOST_CAREFUL if self._shapes[form] < _CAREFUL_OF_A_SHAPE else _ALWAYS_CAREFUL):
+    def _can_afford(self, wording: int, kind: int) -> bool:
+        new_wording = self._seen[wording] < _OF_A_WORDING and self._looked < _MOST_BY_WORDING
+        new_kind = self._seen[kind] < _OF_A_KIND and self._looked < _MOST_BY_KIND
+        if not (self._looked < _FIRST_LINES or new_wording or new_kind):
             return False
         self._looked += 1
-        self._shapes[form] += 1
+        self._seen.update((wording, kind))
         return True
 
-    def _confirmed(self, hits: list[Hit], place: Place, raised: Raised | None, form: int, careful: bool) -> list[Hit]:
+    def _traced(self, place: Place, raised: Raised, kind: int, careful: bool) -> Raised | None:
+        if careful:
+            traced = self._examples[kind] = tracebacks.traced(place, raised)
+            return traced
+        example = self._examples.get(kind)
+        if example is None or not example.frames:
+            return raised if place.line.body.lstrip().startswith(raised.name) else None
+        start = None if example.start is None else place.number
+        return structs.replace(example, message=raised.message, frames=[], start=start)
+
+    def _confirmed(
+        self, hits: list[Hit], place: Place, raised: Raised | None, wording: int, careful: bool
+    ) -> list[Hit]:
         around, kept = "", []
         for hit in hits:
             signature = hit.signature
@@ -137,8 +152,8 @@ class Interpreter:
                 if careful or (signature.id, None) not in self._rulings:
                     around = around or matching.surroundings(place, raised.start if raised else None)
                     ruling = matching.confirmed(signature, around)
-                    self._rulings[signature.id, form] = self._rulings[signature.id, None] = ruling
-                ruling = self._rulings.get((signature.id, form), self._rulings[signature.id, None])
+                    self._rulings[signature.id, wording] = self._rulings[signature.id, None] = ruling
+                ruling = self._rulings.get((signature.id, wording), self._rulings[signature.id, None])
                 if ruling is None:
                     continue
                 hit = Hit(signature, ruling | hit.fields)
@@ -177,39 +192,27 @@ def _from_header(source: str, place: Place, matcher: matching.Matcher) -> list[C
     return [clue]
 
 
-def was_caught(clue: Clue) -> bool:
-    """The program logged the error, or a whole traceback that begins where it was caught."""
-    raised = clue.raised
-    return not clue.fatal and (not raised or (raised.start is not None and "Caught " not in raised.intro))
+def speaks_of_retry(text: str) -> bool:
+    return bool(_RETRY.search(text.lower()))
 
 
-def _training_goes_on(place: Place) -> bool:
-    lines = takewhile(lambda line: not tracebacks.is_header(line.body), (line for _, line in islice(place.later(), 40)))
-    return sum(map(matching.is_progress, lines)) >= STEPS_TO_SURVIVE
-
-
-def _qualify(clue: Clue, place: Place, raised: Raised | None, hearsay: bool, careful: bool) -> None:
-    """Weaken or strengthen a clue by how it was printed."""
+def _note_manner(clue: Clue, place: Place, raised: Raised | None, mention: bool, careful: bool) -> None:
+    """Record how an error was printed: as a warning, in passing, with talk of a retry, or as a process's last act."""
+    raised = clue.raised or raised
+    hooked = bool(raised and place.line.from_excepthook and not raised.ignored)
     catchable = clue.signature == CUT_OFF.id or clue.catchable
-    if catchable and _WARNED.search(place.line.text, 0, 120):
+    level = place.line.text[:120].partition(raised.name)[0] if raised and raised.name else place.line.text[:120]
+    if (catchable and not hooked and _WARNED.search(level)) or (mention and clue.kind != "launcher"):
         clue.role, clue.raised = "hint", None
+        clue.says_retry = speaks_of_retry(place.line.body)
         return
-    if hearsay and clue.kind != "launcher":
-        clue.role = "hint"
-        return
-    raised = clue.raised = clue.raised or raised
+    clue.raised = raised
     if clue.kind == "launcher":
         clue.fatal = clue.role != "hint"
         return
-    clue.handled = bool(_HANDLED.search(place.line.body.lower()) or (raised and raised.ignored))
-    # torch prefixes a traceback with `[rankN]:` in its excepthook, which only an uncaught exception reaches.
-    hooked = bool(raised and place.line.rank is not None and not clue.handled)
-    if careful and raised and not hooked and not clue.handled:
-        said = "\n".join([raised.intro, *(line.body[:300] for _, line in place.after[:2])])
-        clue.handled = bool(_HANDLED.search(said.lower()))
-    clue.fatal = hooked or bool(raised and raised.uncaught and not clue.handled)
-    if careful and catchable and was_caught(clue) and _training_goes_on(place):
-        clue.handled = clue.went_on = True
+    clue.fatal = hooked or bool(raised and raised.uncaught)
+    nearby = [raised.intro, *(line.body[:300] for _, line in place.after[:2])] if careful and raised else []
+    clue.says_retry = any(map(speaks_of_retry, [place.line.body, *nearby]))
     if careful and clue.time is None:
         times = (line.time for _, line in islice(place.earlier(), 100))
         clue.not_before = next((time for time in times if time is not None), None)

@@ -1,82 +1,72 @@
-"""Read logs into clues, in memory that does not grow with them."""
+"""Read logs into clues and courses, in memory that does not grow with them. It records, and decides nothing."""
 
 import re
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-from msgspec import Struct
-
 from faultbook.causes.catalogue import Catalogue
-from faultbook.inputs.clues import Clue, Clues
+from faultbook.inputs import matching, tracebacks
+from faultbook.inputs.clues import MOST_CLUES, MOST_LINES_READ_IN_FULL, STARTS, Clue, Clues, Repeats
+from faultbook.inputs.course import Course, Excerpt, Tracker
 from faultbook.inputs.decoding import Unreadable
-from faultbook.inputs.floods import FLOOD_LINES, Repeats
-from faultbook.inputs.lines import split
-from faultbook.inputs.matching import Hit, is_progress
+from faultbook.inputs.lines import Line, split
+from faultbook.inputs.matching import Hit
 from faultbook.inputs.meaning import CUT_OFF, INTERRUPT, Interpreter, clue_of
-from faultbook.inputs.scanner import ID_BITS, MARGIN, REACH, Block, Place, blocks
+from faultbook.inputs.scanner import ID_BITS, REACH, Block, Place, blocks
 from faultbook.inputs.scopes import Scopes
-from faultbook.inputs.tracebacks import as_frame, named_exception
-from faultbook.records.diagnosis import Event, Evidence
+from faultbook.records.diagnosis import Event
 
-AGENT_FAILED, RESTART, START = "launcher.torchrun.failed", "fact.restart", "fact.start"
-
-_MOST_PRINTED_SOURCES, _LAST_LINES, _RICH_FRAME_LINES = 16, 40, 12
-_COMPLETION = re.compile(
-    r"(?i)^\W*(?:\w+ )?(?:finished|done|completed?)(?: training| successfully)?\W*$|'train_runtime'"
-    r"|\btraining (?:is |has )?(?:finished|completed?|done)\b|`max_(?:epochs|steps)=\d+` reached"
-    r"|exits successfully|worker group successfully finished|\bsaved (?:the )?final (?:model|checkpoint)\b"
-)
-
-
-class Ending(Struct):
-    """How a log ends, as far as its last lines tell."""
-
-    lines: int = 0
-    progress: list[int] = []  # the lines that report a step of training
-    completion: int = 0  # the line that says that it finished
-    blank: bool = True
+_MOST_PRINTED_SOURCES, _MOST_TAILS, _MOST_EXCERPTS = 16, 64, 4
+_LAST_LINES, _RICH_FRAME_LINES = 40, 12
+_MAY_HOLD_FRAME = re.compile(rb"File [^ ]|\.py in |Cell In|\xe2\x94\x82|<ipython")
 
 
 class Reader:
     def __init__(self, catalogue: Catalogue) -> None:
         self.clues = Clues()
+        self.courses: dict[str, Course] = {}
         self.printed: list[Event] = []  # the ordinary lines around the first report of a hang
-        self.last_words: dict[str, list[Evidence]] = {}  # what came just before the launcher spoke of failure
-        self.endings: dict[str, Ending] = {}
         self._interpreter = Interpreter(catalogue)
+        self.matcher = self._interpreter.matcher
         self._repeats = Repeats()
         self._printed_from: set[str] = set()
 
     def read(self, source: str, chunks: Iterable[bytes], tick: Callable[[], None]) -> None:
         """If the file proves damaged, what came before still counts."""
-        self._source, self._scopes = source, Scopes(source)
-        self._failures: Counter[object] = Counter()
-        self._failed = False
-        self._new_attempt()
-        ending = self.endings[source] = Ending()
+        course = self._course = self.courses[source] = Course()
+        self._source, self._scopes, self._tracker = source, Scopes(source), Tracker(course)
+        self._origin = 0  # of the latest traceback
+        self._reopening: int | None = None  # a line ahead, at which the log's opening comes again
+        self._start_afresh()
         damage: list[Exception] = []
-        block, done = Block(b"", b"", []), 0
-        for block in blocks(_until_damage(chunks, damage), self._interpreter.matcher.anchors):
+        data, end, done = b"", 0, 0
+        for block in blocks(_until_damage(chunks, damage), self.matcher.anchors):
+            data, base = block.in_context()
+            self._tracker.enter(data, base, end)
+            end = base + len(block.data)
             if block.hits:
-                done = self._read_hits(block, ending.lines + 1, done)
+                done = self._read_hits(block, data, base, done)
             done -= len(block.data)
-            ending.lines += len(block.data) - len(block.data.replace(b"\n", b""))  # thrice as fast as `count`
-            ending.blank = ending.blank and not block.data.strip(b" \t\r\n\xef\xbb\xbf")
+            course.lines += len(block.data) - len(block.data.replace(b"\n", b""))  # thrice as fast as `count`
+            course.blank = course.blank and not block.data.strip(b" \t\r\n\xef\xbb\xbf")
+            self._tracker.leave(end, course.lines + 1, last=not block.after)
             tick()
-        self._read_ending(ending, block.in_context()[0])
+        self._read_tail(Excerpt.before(data, end - data.endswith(b"\n"), course.lines))
         if damage:
             raise damage[0]
 
-    def _new_attempt(self) -> None:
+    def _start_afresh(self) -> None:
+        """In another file or launch, a line that was seen before is news again."""
+        self._ended, self._excerpts = False, 0
+        self._agents: set[object] = set()
         self.clues.forget()
         self._repeats.clues.clear()
 
-    def _read_hits(self, block: Block, number: int, done: int) -> int:
+    def _read_hits(self, block: Block, data: bytes, base: int, done: int) -> int:
         """`done` is the offset up to which hits are dealt with. This loop runs for every line of a flood."""
-        data, base = block.in_context()
-        hits, repeats, counted = block.hits, self._repeats, base
+        hits, repeats, tracker = block.hits, self._repeats, self._tracker
+        counted, number = base, self._course.lines + 1
         first = bisect_left(hits, done + 1 << ID_BITS)
         while first < len(hits):
             at = base + (hits[first] >> ID_BITS) - 1  # the anchor's last byte, which may be the newline
@@ -88,45 +78,59 @@ class Reader:
             number += data.count(b"\n", counted, start)
             counted, done = end, end + 1 - base
             last = bisect_left(hits, done + 1 << ID_BITS, first + 1)
-            if repeats.interpreted < FLOOD_LINES:
-                self._interpret(data, start, end, number)
-            elif (known := repeats.clues.get(key := repeats.key(data[start:end], hits[first:last]))) is None:
-                repeats.remember(key, self._interpret(data, start, end, number))
+            raw = data[start:end]
+            if tracebacks.HEADER in raw:
+                self._origin = tracebacks.origin(data, start + raw.rfind(tracebacks.HEADER))
+            if repeats.interpreted < MOST_LINES_READ_IN_FULL:
+                self._interpret(data, start, at, end, number)
+            elif (known := repeats.clues.get(key := repeats.key(raw, hits[first:last], self._origin))) is None:
+                repeats.remember(key, self._interpret(data, start, at, end, number))
             else:
                 for clue in known:
                     clue.count += 1
                     clue.last_line = number
+                    if clue.role != "fact":
+                        tracker.mark, tracker.mark_line, tracker.went_on = end, number, False
             first = last
         return done
 
-    def _interpret(self, data: bytes, start: int, end: int, number: int) -> list[Clue]:
+    def _interpret(self, data: bytes, start: int, anchor: int, end: int, number: int) -> list[Clue]:
         self._repeats.interpreted += 1
         parts, kept = split(data[start:end]), []
         for index in range(len(parts)):
             place = Place(data, (start, end), number, parts, index)
-            for clue in self._interpreter.clues(self._source, place):
+            for clue in self._interpreter.clues(self._source, place, self._origin):
                 self._scopes.apply(clue, place)
-                if clue.signature in (RESTART, START) and self._failed:
-                    self._failed = False
-                    self._new_attempt()
-                kept.append(self.clues.add(clue))
-                if clue.kind in ("launcher", "exit") and self._source not in self.last_words:
-                    before = [Evidence(self._source, at, line.text[:400]) for at, line in islice(place.earlier(), 2)]
-                    self.last_words[self._source] = before[::-1]
-                if clue.signature == AGENT_FAILED:
-                    self._note_failure(clue)
-                elif clue.role == "cause" and clue.kind == "hang":
-                    self._keep_printed(place)
+                if clue.role != "fact" or clue.marks:
+                    went_on = self._tracker.reach(start, anchor, end, number)
+                    self._follow_launches(clue, end, went_on)
+                    self._keep_context(clue, place, data, start)
+                steps = self._course.steps
+                kept.append(self.clues.add(clue, steps[-1].line if steps else 0))
         return kept
 
-    def _note_failure(self, clue: Clue) -> None:
-        """torchrun may restart its workers without a word, so what follows a failure may be another attempt."""
-        agent = clue.host, clue.task, clue.logger
-        rounds = max(self._failures.values(), default=0)
-        self._failures[agent] += 1
-        self._failed = True
-        if self._failures[agent] > rounds and clue.logger is not None:
-            self._new_attempt()
+    def _follow_launches(self, clue: Clue, end: int, went_on: bool) -> None:
+        """Wherever another launch may have begun, its lines must not be counted as repeats of the last one's."""
+        reopened = self._reopening is not None and clue.number >= self._reopening
+        again = clue.marks == "agent_failure" and (clue.host, clue.task, clue.logger) in self._agents
+        starts = clue.marks in STARTS and (self._ended or went_on)
+        if (starts or again or (self._ended and (went_on or reopened))) and len(self.clues.kept) < MOST_CLUES // 2:
+            self._start_afresh()
+        if reopened:
+            self._reopening = None
+        if clue.marks == "agent_failure":
+            self._agents.add((clue.host, clue.task, clue.logger))
+        if clue.may_end_launch or clue.marks == "finish":
+            self._ended = True
+            self._reopening = self._tracker.find_reopening(end, clue.number) or self._reopening
+
+    def _keep_context(self, clue: Clue, place: Place, data: bytes, start: int) -> None:
+        stops = clue.kind in ("launcher", "exit") or clue.cause == "job.killed"
+        if stops and self._excerpts < _MOST_EXCERPTS and len(self.courses) <= _MOST_TAILS:
+            self._excerpts += 1
+            clue.before = Excerpt.before(data, max(0, start - 1), clue.number - 1)
+        elif clue.role == "cause" and clue.kind == "hang":
+            self._keep_printed(place)
 
     def _keep_printed(self, place: Place) -> None:
         if self._source in self._printed_from or len(self._printed_from) >= _MOST_PRINTED_SOURCES:
@@ -138,29 +142,42 @@ class Reader:
             event.time, event.rank, event.local_rank, event.host = line.time, line.rank, line.local_rank, line.host
             self.printed.append(event)
 
-    def _read_ending(self, ending: Ending, tail: bytes) -> None:
-        rows = tail[-MARGIN:].removesuffix(b"\n").rsplit(b"\n", _LAST_LINES)[-_LAST_LINES:]
-        frames, interrupts = [], []
-        for back, row in enumerate(reversed(rows)):
-            number, lines = ending.lines - back, split(row[-1000:])
-            if any(is_progress(line) for line in lines):
-                ending.progress.append(number)
-            if not ending.completion and any(_COMPLETION.search(line.body) for line in lines):
-                ending.completion = number
-            for line in lines:
-                if line.body.startswith("^C") or line.body.endswith("^C"):  # too short for an anchor
-                    interrupts.append(clue_of(self._source, number, line, Hit(INTERRUPT, {})))
-            frames += [(number, line) for line in lines if as_frame(line.body)]
-        # A paste that begins and ends within a traceback has no anchor. faulthandler's stacks are no failure.
-        dumped = any(b"most recent call first" in row or b"Stack (most" in row for row in rows)
-        explained = any(named_exception(line.body) for row in rows[-4:] for line in split(row[-REACH:]))
-        headed = any(b"Traceback (most recent call" in row for row in rows)
-        boxed = any(line.body.startswith("│") for _, line in frames)  # Rich lists the code under each frame
-        at_end = bool(frames) and ending.lines - frames[0][0] < (_RICH_FRAME_LINES if boxed else 4)
-        if at_end and (boxed or len(frames) > 1) and not (dumped or explained or headed):
-            self.clues.add(clue_of(self._source, *frames[0], Hit(CUT_OFF, {})))
-        for clue in interrupts:
-            self.clues.add(clue)
+    def _read_tail(self, tail: Excerpt) -> None:
+        """Some lines have no anchor, or mean something only at the end."""
+        wanted = len(self.courses) <= _MOST_TAILS
+        if not (wanted or b"^C" in tail.data or _MAY_HOLD_FRAME.search(tail.data, len(tail.data) - 2000)):
+            return
+        messages = tail.messages(_LAST_LINES)
+        if frame := _frame_without_traceback(messages):
+            self.clues.add(clue_of(self._source, *frame, Hit(CUT_OFF, {})))
+        for number, line in messages:
+            if line.body.startswith("^C") or line.body.endswith("^C"):
+                self.clues.add(clue_of(self._source, number, line, Hit(INTERRUPT, {})))
+            for hit in self.matcher.last_line_hits(line) if wanted else ():
+                if hit.signature.marks == "finish":
+                    self.clues.add(clue_of(self._source, number, line, hit))
+        if wanted:
+            self._course.tail = tail
+            self._course.unknown_errors = [pair for pair in messages[-12:] if self._is_unknown_error(pair[1])]
+
+    def _is_unknown_error(self, line: Line) -> bool:
+        if not matching.reads_like_error(line):
+            return False
+        known = (hit.signature.role != "fact" for hit in self.matcher.hits(line.text, line.body) or ())
+        return not any(known) and not tracebacks.named_exception(line.body)
+
+
+def _frame_without_traceback(messages: list[tuple[int, Line]]) -> tuple[int, Line] | None:
+    """The last frame of a paste that begins and ends within a traceback. faulthandler's stacks are no failure."""
+    frames = [(number, line) for number, line in messages if tracebacks.as_frame(line.body)]
+    if not frames:
+        return None
+    last_line = messages[-1][0]
+    headed = any(word in line.body for _, line in messages for word in ("most recent call", "Stack (most"))
+    explained = any(tracebacks.named_exception(line.body) for number, line in messages if number > last_line - 4)
+    boxed = any(line.body.startswith("│") for _, line in frames)  # Rich lists the code under each frame
+    at_end = last_line - frames[-1][0] < (_RICH_FRAME_LINES if boxed else 4)
+    return frames[-1] if at_end and (boxed or len(frames) > 1) and not (headed or explained) else None
 
 
 def _until_damage(chunks: Iterable[bytes], damage: list[Exception]) -> Iterator[bytes]:

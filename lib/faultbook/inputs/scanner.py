@@ -50,7 +50,7 @@ class Anchors:
         self._dispensable, self._counts = dispensable, Counter[int]()
         self._scratch = cache(lambda _thread, database: hyperscan.Scratch(database))
 
-    def tire_of(self, hits: list[int]) -> None:
+    def stop_searching_for_common(self, hits: list[int]) -> None:
         """Stop looking for a dispensable anchor that fills the log, as NCCL's `via P2P/` can: each hit costs time."""
         self._counts.update(hit & ID_MASK for hit in hits[::_SAMPLED])
         common = (anchor for anchor, count in self._counts.items() if count * _SAMPLED > _ENOUGH_HITS)
@@ -124,7 +124,7 @@ def _all_scanned(chunks: Iterable[bytes], anchors: Anchors) -> Iterator[Block]:
                 block = waiting.popleft()()
                 quiet = quiet + 1 if len(block.hits) < _QUIET_HITS else 0
                 if not quiet:
-                    anchors.tire_of(block.hits)
+                    anchors.stop_searching_for_common(block.hits)
                 yield block
         yield from (result() for result in waiting)
 

@@ -9,8 +9,6 @@ from faultbook.inputs.clocks import time_of
 from faultbook.inputs.clues import Clue
 from faultbook.inputs.scanner import Place
 
-TABLE_ROW = "launcher.torchrun.row"
-_SPAWN_HEADING = "launcher.spawn.raised"
 _ROW_PART = re.compile(r"(?:^|\s)(time|host|rank) *: (\S+)(?: \(local_rank: ([0-9]{1,7})\))?")
 _LOG_DIR = re.compile(r"(.*)attempt_([0-9]{1,5})/([0-9]{1,5})/[^/]+$")
 _RANK_IN_PATH = re.compile(r"(?i)(?<![a-z])(local[_-]?|node[_-]?)?rank[_.-]?([0-9]{1,6})(?![0-9])[^/]*(?:/std\w+)?$")
@@ -32,12 +30,12 @@ class Scopes:
 
     def apply(self, clue: Clue, place: Place) -> None:
         node = place.line.host, place.line.task
-        if clue.signature == TABLE_ROW:
+        if clue.marks == "table_row":
             _complete_row(clue, place)
             following = (line.body for _, line in islice(place.later(), 2))
             traced = any("traceback :" in body and "PID" not in body and "enable" not in body for body in following)
             self._open[node] = _Scope(clue, clue.number + _TRACEBACK_LINES * traced)
-        elif clue.signature == _SPAWN_HEADING:
+        elif clue.marks == "child_traceback":
             clue.inherited = True
             self._open[node] = _Scope(clue, clue.number + _TRACEBACK_LINES)
         elif (scope := self._open.get(node)) and clue.number <= scope.until and clue.role != "fact":

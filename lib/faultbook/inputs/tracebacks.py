@@ -30,8 +30,11 @@ _ENTRY = re.compile(r", in (?:<module>|<cell|_run_module_as_main|_bootstrap|_wra
 _IGNORED = re.compile(
     r"Exception ignored|--- Logging error ---|Error in atexit|Error in sys.excepthook|Error processing line \d+ of"
     r"|Exception in thread (?:ChkStopThr|IntMsgThr|NetStatThr|MsgRouterThr|SystemMonitor)|Exception in callback"
-    r"|compiled using NumPy 1\.x|some modules will need time to support NumPy|A matching Triton is not available"
+    r"|compiled using NumPy 1\.x|some modules will need time to support NumPy"
 )
+_OPTIONAL_IMPORT = "A matching Triton is not available"  # xformers then prints the traceback that it caught
+_FIRST_FRAME = re.compile(rb'File "[^"\n]{0,300}", line \d+')
+HEADER = b"Traceback (most recent call"
 
 
 class Raised(Struct):
@@ -44,6 +47,7 @@ class Raised(Struct):
     intro: str = ""  # the lines just before that
     uncaught: bool = False
     ignored: bool = False  # Python printed it and carried on
+    in_thread: bool = False  # it ended a thread other than the main one
     chained: bool = False  # another exception was raised while this one was handled
 
 
@@ -62,6 +66,13 @@ def is_header(body: str) -> bool:
 def is_ignored(place: Place) -> bool:
     """Whether the lines before a traceback's first say that the program carried on."""
     return any(_IGNORED.search(line.body) for _, line in _own(place, place.before)[:2])
+
+
+def origin(data: bytes, header: int) -> int:
+    """Equal for tracebacks that begin at one frame and are introduced alike. `header` is the offset of its line."""
+    frame = _FIRST_FRAME.search(data, header, header + 2000)
+    intro = data[max(0, header - 300) : header].decode(errors="replace")
+    return hash((frame and frame[0], bool(_IGNORED.search(intro))))
 
 
 def is_entry(body: str) -> bool:
@@ -102,8 +113,13 @@ def traced(place: Place, raised: Raised) -> Raised | None:
             gap = 0
         elif (gap := gap + 1) > (30 if line.body.startswith(("│", " ", "-")) else 6):
             break
-    raised.ignored = bool(_IGNORED.search(raised.intro))
-    raised.uncaught = not raised.ignored and bool(raised.frames) and is_entry(raised.frames[0][1].body)
+    outermost = raised.frames[0][1].body if raised.frames else ""
+    if is_entry(outermost):  # only the line just before can show that this one ended nothing
+        raised.ignored = bool(_IGNORED.search(raised.intro.partition("\n")[0]))
+        raised.uncaught = not raised.ignored
+    else:
+        raised.ignored = bool(_IGNORED.search(raised.intro)) or _OPTIONAL_IMPORT in raised.intro
+    raised.in_thread = "threading.py" in outermost or raised.intro.startswith(("Exception in thread", "Thread "))
     for _, line in islice(_own(place, place.after), 8):
         if is_header(line.body) or _CHAIN.search(line.body):
             raised.chained = not is_header(line.body)

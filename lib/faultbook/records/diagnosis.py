@@ -116,6 +116,15 @@ class JobFacts(TypedDict, total=False):
     framework: str
     torch_version: str
     nccl_version: str
+    cuda_version: str
+    python_version: str
+    transformers_version: str
+    accelerate_version: str
+    deepspeed_version: str
+    lightning_version: str
+    vllm_version: str
+    trl_version: str
+    peft_version: str
     transport: str
     timeout_s: float
     master: str
@@ -127,12 +136,10 @@ class Diagnosis(Result, kw_only=True, tag="diagnosis"):
     unread: list[Unread] = []
     sources: list[Source] = []
     events: list[Event] = []  # bounded: enough to draw who failed and who noticed
-    # What the logs state about the job: world_size, local_ranks, torch_version, nccl_version, transport,
-    # launcher, framework, timeout_s, master, path, nodes, attempts. A key is absent when they do not say.
-    facts: dict[str, Any] = {}
+    facts: JobFacts = {}
     watched: Watched | None = None
     outcome: Outcome = "no_end"
-    outcome_reason: str = ""  # one sentence
+    outcome_reason: str = ""
     # With no finding: the line that says that the job finished, or the last lines of a log that merely stops.
     last_lines: list[Evidence] = []
     unknown_errors: list[Evidence] = []  # lines near the end that read like errors, and that no signature knows

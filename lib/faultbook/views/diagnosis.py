@@ -27,7 +27,7 @@ def blocks(diagnosis: Diagnosis) -> list[Block]:
 
 def verdict(diagnosis: Diagnosis, next_steps: Sequence[Block] = ()) -> list[Block]:
     if not diagnosis.findings:
-        return [_all_clear(diagnosis), *_warnings(diagnosis)]
+        return [*_without_failure(diagnosis), *_notes(diagnosis), *_warnings(diagnosis)]
     best = diagnosis.findings[0]
     banner = Banner(
         "bad" if best.confidence != "possible" else "warn",
@@ -37,7 +37,16 @@ def verdict(diagnosis: Diagnosis, next_steps: Sequence[Block] = ()) -> list[Bloc
     )
     shown = _lines_and_frames(best)[0][:_DECISIVE]
     page = [banner, *hangs.answers(best), *_code(best), *next_steps, *([_quote(shown)] if shown else [])]
-    return page + _warnings(diagnosis)
+    return [*page, *_unknown_errors(diagnosis), *_notes(diagnosis), *_warnings(diagnosis)]
+
+
+def _notes(diagnosis: Diagnosis) -> list[Block]:
+    return [Text(f"Note: {note}") for note in diagnosis.notes]
+
+
+def _unknown_errors(diagnosis: Diagnosis) -> list[Block]:
+    heading = Text("These last lines read like errors, and faultbook does not know them:")
+    return [heading, _quote(diagnosis.unknown_errors)] if diagnosis.unknown_errors else []
 
 
 def _code(finding: Finding) -> list[Block]:
@@ -50,11 +59,12 @@ def _code(finding: Finding) -> list[Block]:
 
 def _warnings(diagnosis: Diagnosis) -> list[Block]:
     page: list[Block] = []
+    alone = not diagnosis.findings and len(diagnosis.warnings) == 1
     for warning in diagnosis.warnings:
         quoted = [_quote(warning.evidence[:_DECISIVE])] if warning.evidence else []
         more = [*_reasoning(warning), *advice(warning)]
         page += [Banner("warn", "warning", _headline(warning), warning.summary), *_code(warning), *quoted]
-        page.append(Details("What it means, and what to do", more, in_text=not diagnosis.findings))
+        page.append(Details("What it means, and what to do", more, in_text=alone))
     return page
 
 
@@ -63,20 +73,28 @@ def _headline(finding: Finding) -> str:
     return f"{finding.title or finding.cause}{f', on {where}' if where else ''} ({finding.cause})"
 
 
-def _all_clear(diagnosis: Diagnosis) -> Banner:
+def _without_failure(diagnosis: Diagnosis) -> list[Block]:
     sources = diagnosis.sources
     lines = sum(source.lines or 0 for source in sources)
     size = size_text(sum(source.bytes for source in sources))
-    text = f"Read {counted(len(sources), 'file')} ({counted(lines, 'line') + ', ' if lines else ''}{size})."
-    if diagnosis.facts.get("attempts"):
-        text += f" The last of {diagnosis.facts['attempts']} attempts succeeded."
-    elif diagnosis.events:
-        text += " The job went on after the warnings and errors in it, or they are no failure by themselves."
+    read = f"Read {counted(len(sources), 'file')} ({counted(lines, 'line') + ', ' if lines else ''}{size})."
+    text = f"{diagnosis.outcome_reason} {read}".strip()
+    if launches := diagnosis.facts.get("attempts"):
+        text += f" This is the last of {launches} launches."
+    last_lines = [line for line in diagnosis.last_lines if line not in diagnosis.unknown_errors]
+    quoted: list[Block] = [_quote(last_lines)] if last_lines else []
+    if diagnosis.outcome == "finished":
+        return [Banner("warn" if diagnosis.unread else "good", "finished", "The job finished", text), *quoted]
     if diagnosis.watched and diagnosis.watched.returncode is None:
-        return Banner("neutral", "no failure so far", "The watched job has not ended", text)
-    if not diagnosis.watched:
-        text += " A job that hangs or is killed may print nothing: `faultbook watch` and `faultbook stacks` see those."
-    return Banner("warn" if diagnosis.unread else "good", "no failure", "What was read shows no failure", text)
+        return [Banner("neutral", "no end", "The watched job has not ended", text), *quoted]
+    last = diagnosis.last_lines[-1] if diagnosis.last_lines else None
+    title = f"The log stops at {last.source}:{last.line}" if last else "Nothing that was read shows how the job ended"
+    banner = Banner("warn" if diagnosis.unread or diagnosis.unknown_errors else "neutral", "no end", title, text)
+    advice = (
+        "The job may be running, stuck, or killed without a word. If it is stuck, say so (`--hung`, or `hung=True`) "
+        "to get the fixes for this phase. If it is gone, add its stderr and the kernel log, or ask the scheduler."
+    )
+    return [banner, *quoted, *_unknown_errors(diagnosis), Text(advice)]
 
 
 def evidence(diagnosis: Diagnosis) -> list[Block]:

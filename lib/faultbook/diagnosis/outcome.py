@@ -1,0 +1,208 @@
+"""Decide what became of each error in a launch, and so whether the job failed, finished or merely stops.
+
+This is the only place that does. It reads observations and changes none of them.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from math import inf
+
+from msgspec import Struct
+
+from faultbook.diagnosis import exits
+from faultbook.diagnosis.attempts import NEVER_CAUGHT, Attempt, is_sustained
+from faultbook.diagnosis.ranking import WAITING
+from faultbook.inputs.clues import Clue
+from faultbook.inputs.steps import ENOUGH_STEPS, longest_series
+from faultbook.records.diagnosis import Finding, Outcome
+from faultbook.records.live import Watched
+
+# These keep training from starting, so training after them shows that a fallback worked.
+_AT_START = ("gpu.driver", "network.interface", "network.p2p", "rendezvous.port_in_use")
+_LASTING_LINES = 30  # of steps: more than a loader has fetched ahead when one of its workers fails
+_EXIT_LINES = 50  # an error that comes later than this after the last line of work belongs to something else
+_CLEANING_UP = re.compile(
+    r"in (?:\w*(?:clean_?up|tear_?down|shutdown|finaliz|atexit)\w*|destroy\w*|finish|close|__del__)$"
+)
+
+
+class Fates(Struct):
+    """The errors of one launch, by what became of them."""
+
+    standing: list[Clue] = []  # nothing shows that the job got over these
+    doubtful: list[Clue] = []  # those of them after which work went on for a while
+    survived: list[Clue] = []
+    late: list[Clue] = []  # they came after the work was done
+    finish: Clue | None = None  # the line that says so
+
+
+def fates(attempt: Attempt) -> Fates:
+    finishes = _finishes(attempt)
+    errors = [clue for clue in attempt.clues if _is_error(clue)]
+    late = _after_the_work(errors, finishes)
+    evidence = _Evidence(attempt, errors, finishes)
+    standing = [clue for clue in errors if id(clue) not in late and not evidence.outlived(clue)]
+    # An exception that was caught only to be raised again is printed together with the fatal one.
+    last_acts = {evidence.burst(clue) for clue in standing if clue.fatal and clue.raised}
+    standing_ids = {id(clue) for clue in standing}
+    standing_ids |= {
+        id(clue)
+        for clue in errors
+        if evidence.burst(clue) in last_acts and id(clue) not in late and not _is_noise(clue)
+    }
+    # A few more steps may have been fetched ahead, unless the job then lived to die of something else.
+    last_death = {clue.source: clue.number for clue in standing if _has_own_cause(clue)}
+    doubtful = [clue for clue in standing if not _is_final(clue) and evidence.steps_after(clue) >= ENOUGH_STEPS]
+    standing_ids -= {
+        id(clue)
+        for clue in doubtful
+        if last_death.get(clue.source, 0) > clue.last_line and evidence.burst(clue) not in last_acts
+    }
+    return Fates(
+        standing=[clue for clue in errors if id(clue) in standing_ids],
+        doubtful=[clue for clue in doubtful if id(clue) in standing_ids],
+        survived=[clue for clue in errors if id(clue) not in standing_ids and id(clue) not in late],
+        late=[clue for clue in errors if id(clue) in late],
+        finish=max(finishes.values(), key=_is_sure, default=None),
+    )
+
+
+def decide(findings: Sequence[Finding], last: Fates, watched: Sequence[Watched]) -> tuple[Outcome, str]:
+    """The job's outcome and the reason for it. `last` is of its last launch, and `findings` explain what stands."""
+    if findings:
+        first = next(iter(findings[0].evidence), None)
+        place = f" at {first.source}:{first.line}" if first and first.line else ""
+        return "failed", f"The job did not get past what happened{place}: {findings[0].title or findings[0].cause}."
+    if watched and all(record.returncode == 0 for record in watched):
+        return "finished", "The watched command exited with status 0."
+    if any(record.returncode is None for record in watched):
+        return "no_end", "The watched job has not ended, or its watcher stopped first."
+    if last.finish:
+        return "finished", "The log says that the work is done, and no failure follows."
+    return "no_end", "The log shows neither a failure nor an end."
+
+
+def _is_error(clue: Clue) -> bool:
+    return clue.role in ("cause", "consequence") or (clue.role == "hint" and clue.raised is not None)
+
+
+def _is_noise(clue: Clue) -> bool:
+    """An ordinary exception that Python printed and ignored, as in a `__del__`."""
+    return bool(clue.raised and clue.raised.ignored and clue.cause in (None, "app.exception"))
+
+
+def _is_final(clue: Clue) -> bool:
+    return clue.fatal or (clue.cause in NEVER_CAUGHT and clue.role == "cause")
+
+
+def _has_own_cause(clue: Clue) -> bool:
+    """The process died of something of its own, and not of waiting for a peer that an earlier error had stopped."""
+    return _is_final(clue) and clue.role == "cause" and clue.cause not in WAITING
+
+
+def _is_sure(finish: Clue) -> bool:
+    """A bare "Done" may come from the batch script, which says it whatever became of the job."""
+    return finish.confidence != "possible"
+
+
+def _finishes(attempt: Attempt) -> dict[str, Clue]:
+    """For each log, its last word of being done, unless the same work then goes on, as after one fold of several."""
+    found: dict[str, Clue] = {}
+    for clue in sorted((c for c in attempt.clues if c.marks == "finish"), key=lambda c: (_is_sure(c), c.last_line)):
+        later = longest_series(attempt.steps(clue.source, clue.last_line))
+        earlier = {step.series for step in attempt.steps(clue.source, 0, clue.last_line)}
+        ahead = len(later) >= ENOUGH_STEPS and later[0].series in earlier
+        if not (ahead and (is_sustained(later, _LASTING_LINES) or later[0].bar)):
+            found[clue.source] = clue
+    return found
+
+
+def _after_the_work(errors: Sequence[Clue], finishes: dict[str, Clue]) -> set[int]:
+    """The `id` of the errors at exit. None are, if one of them shows that work was still being done, such as saving."""
+    late: dict[str, list[Clue]] = defaultdict(list)
+    for clue in errors:
+        if (finish := finishes.get(clue.source)) and _is_sure(finish) and clue.number > finish.number:
+            late[clue.source].append(clue)
+    found: set[int] = set()
+    for source, own in late.items():
+        first = min(clue.raised.start or clue.number if clue.raised else clue.number for clue in own)
+        explained = any(clue.raised and clue.fatal for clue in own)
+        if first - finishes[source].last_line <= _EXIT_LINES and all(_fits_an_exit(clue, explained) for clue in own):
+            found |= set(map(id, own))
+    return found
+
+
+def _fits_an_exit(clue: Clue, explained: bool) -> bool:
+    """`explained`: a traceback in the clean-up accounts for the status that the launcher reports."""
+    if exits.is_exit(clue):
+        return explained or exits.signal_of(clue) in ("SEGV", "ABRT", "BUS", "TERM")
+    if clue.fatal and clue.raised:
+        return any(_CLEANING_UP.search(line.body) for _, line in clue.raised.frames) and clue.cause not in WAITING
+    ends_any_work = clue.cause in (*WAITING, "job.killed", "memory.host_oom", "gpu.hardware")
+    return not (ends_any_work and clue.role == "cause")
+
+
+class _Evidence:
+    """What a launch shows after each of its errors."""
+
+    def __init__(self, attempt: Attempt, errors: Sequence[Clue], finishes: dict[str, Clue]) -> None:
+        self._attempt, self._finishes = attempt, finishes
+        self._reported = any(clue.kind == "launcher" for clue in errors)
+        self._supervised = {clue.source for clue in attempt.clues if clue.marks == "launch" and not self._reported}
+        # With stdout and stderr in two files, the errors are in one and the end is in the other.
+        self._ended_well = any(map(_is_sure, finishes.values())) and not any(map(_is_final, errors))
+        self._waited = any(clue.cause in WAITING or clue.role == "consequence" for clue in errors)
+        self._spans: dict[object, tuple[float, float]] = defaultdict(lambda: (inf, 0))
+        for clue in errors:
+            first, last = self._spans[_kind(clue)]
+            self._spans[_kind(clue)] = min(first, clue.number), max(last, clue.last_line)
+
+    def steps_after(self, clue: Clue) -> int:
+        return len(longest_series(self._attempt.steps(clue.source, clue.last_line)))
+
+    def burst(self, clue: Clue) -> tuple[str, int]:
+        """Equal for the errors of one log between which no step was made."""
+        return clue.source, next((step.line for step in self._attempt.steps(clue.source, clue.last_line)[:1]), 0)
+
+    def outlived(self, clue: Clue) -> bool:
+        if _is_noise(clue):
+            return True
+        if clue.kind == "launcher" or (clue.cause in NEVER_CAUGHT and clue.role == "cause" and not clue.caught):
+            return False
+        steps = longest_series(self._attempt.steps(clue.source, clue.last_line))
+        went_on = len(steps) >= ENOUGH_STEPS
+        finish = self._finishes.get(clue.source)
+        finished = bool(finish and finish.last_line > clue.last_line and (_is_sure(finish) or steps))
+        supervised = clue.source in self._supervised
+        if went_on and self._recurs_between_steps(clue):  # no process dies twice
+            return True
+        if clue.fatal:
+            # An exception that the script's own top level caught looks uncaught, and so does one in a helper process.
+            # A few steps after it prove nothing, since they may have been waiting in a buffer.
+            unclaimed = clue.rank is None and not self._reported and not self._waited
+            vouched = supervised or (went_on and clue.says_retry and finish is not None and _is_sure(finish))
+            same_work = bool(steps) and steps[0].series in self._series_before(clue)
+            return unclaimed and ((finished and bool(steps) and vouched) or (same_work and is_sustained(steps)))
+        if is_sustained(steps, _LASTING_LINES) or (self._ended_well and clue.source not in self._finishes):
+            return True
+        if clue.tolerated:
+            return finished or bool(steps)
+        beheaded = bool(clue.raised and clue.raised.frames and clue.raised.start is None)  # it may have been uncaught
+        unsure = clue.role != "cause" or clue.confidence == "possible" or clue.cause == "app.exception"
+        routine = unsure or clue.catchable or (clue.cause in _AT_START and not clue.raised)
+        if routine and not beheaded and (went_on or (supervised and steps)):
+            return True
+        return finished and bool(steps or clue.caught or (unsure and clue.kind != "exit" and not clue.cause))
+
+    def _series_before(self, clue: Clue) -> set[str]:
+        return {step.series for step in self._attempt.steps(clue.source, 0, clue.number)[-20:]}
+
+    def _recurs_between_steps(self, clue: Clue) -> bool:
+        first, last = self._spans[_kind(clue)]
+        between = self._attempt.steps(clue.source, int(first), last)
+        return len(longest_series(between)) >= ENOUGH_STEPS and not (clue.fatal and clue.rank is not None)
+
+
+def _kind(clue: Clue) -> object:
+    return clue.source, clue.signature, clue.fatal, clue.fields.get("exception")

@@ -1,0 +1,213 @@
+"""Explain a job that was stuck: its owner says so, or its log shows a long silence or endless retries before a kill."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from msgspec import Struct, structs
+
+from faultbook.diagnosis import findings as write
+from faultbook.diagnosis.attempts import Attempt
+from faultbook.diagnosis.findings import Scene
+from faultbook.diagnosis.ranking import Suspect
+from faultbook.inputs import clocks, matching, tracebacks
+from faultbook.inputs.clues import Clue
+from faultbook.inputs.course import Excerpt
+from faultbook.inputs.lines import Line
+from faultbook.inputs.meaning import clue_of, speaks_of_retry
+from faultbook.inputs.steps import ENOUGH_STEPS, Step, longest_series
+from faultbook.records.diagnosis import Confidence, Evidence, Finding
+from faultbook.units import duration_text
+
+# A silence is long if it is beyond these and several times the longest pause before it. The first is NCCL's timeout.
+_LONG_AFTER_STEP_S, _LONG_OTHERWISE_S, _TIMES_A_PAUSE = 600, 1800, 5
+_SHUTTING_DOWN_S = 5  # what a job prints this close to its kill may be its answer to the signal
+_RETRIES, _RECENT_LINES, _PHASE_LINES, _QUOTED = 3, 20, 40, 3
+_IN_TRAINING = "It stops after a step of training."
+
+
+class LastWords(Struct):
+    """What one log printed last, before it ended or the job was stopped."""
+
+    source: str
+    messages: list[tuple[int, Line]]
+    steps: list[Step]
+    phase: Clue | None = None  # the last line that shows what the job was doing, if that is not a step
+
+    @property
+    def in_training(self) -> bool:
+        return self.phase is None and any(step.line >= self.messages[-_PHASE_LINES:][0][0] for step in self.steps)
+
+    @property
+    def place(self) -> str:
+        """One sentence on where it stops, or none."""
+        return self.phase.summary if self.phase else _IN_TRAINING * self.in_training
+
+    def quoted(self) -> list[Evidence]:
+        lines = {number: Evidence(self.source, number, line.text.strip()[:400]) for number, line in self.messages}
+        return list(lines.values())[-_QUOTED:]
+
+
+def last_words(attempt: Attempt, matcher: matching.Matcher, stops: Sequence[Clue] = ()) -> list[LastWords]:
+    """For each log. The one that tells most comes first: the latest by its clock, else one that shows a phase."""
+    before = {clue.source: clue.before for clue in sorted(stops, key=lambda clue: -clue.number) if clue.before}
+    found = []
+    for source, course in attempt.courses.items():
+        if course.tail.data and (words := _read(source, before.get(source, course.tail), attempt, matcher)):
+            found.append(words)
+    return sorted(found, key=lambda words: (not words.place, -max(_times(words, 0), default=0)))
+
+
+def _read(source: str, excerpt: Excerpt, attempt: Attempt, matcher: matching.Matcher) -> LastWords | None:
+    begins = attempt.spans.get(source, (0, 0))[0]
+    messages = [(number, line) for number, line in excerpt.messages() if number > begins]
+    # Ctrl-C is reported by a traceback, which is no part of the work.
+    while messages and (messages[-1][1].body.startswith(" ") and _has_frame(messages[-3:]) or _is_header(messages[-1])):
+        messages.pop()
+    if not messages:
+        return None
+    words = LastWords(source, messages, [step for step in excerpt.steps() if step.line > begins])
+    last_step = max((step.line for step in words.steps), default=0)
+    for number, line in reversed(messages[-_PHASE_LINES:]):
+        hits = [hit for hit in matcher.last_line_hits(line) if hit.signature.cause]
+        if number < last_step or hits:
+            words.phase = clue_of(source, number, line, hits[0]) if hits and number >= last_step else None
+            break
+    return words
+
+
+def _has_frame(messages: Sequence[tuple[int, Line]]) -> bool:
+    return any(tracebacks.as_frame(line.body) for _, line in messages)
+
+
+def _is_header(message: tuple[int, Line]) -> bool:
+    return tracebacks.is_header(message[1].body)
+
+
+def explained(findings: list[Finding], scene: Scene, matcher: matching.Matcher, hung: bool) -> list[Finding]:
+    """The findings of a launch, with what it was stuck on ahead of the kill that ended it."""
+    kill = findings[0] if findings and findings[0].cause == "job.killed" else None
+    guessed = all(finding.confidence == "possible" for finding in findings)
+    if not kill and not (hung and guessed):
+        return findings
+    stops = [clue for clue in scene.fates.standing if clue.cause == "job.killed" or clue.kind in ("launcher", "exit")]
+    if kill and any(clue.fields.get("reason") == "node_failure" for clue in stops):
+        return findings  # the dead node is why the others fell silent
+    logs = last_words(scene.attempt, matcher, stops)
+    silence = _silence(logs, stops) if kill else None
+    stuck = _stuck_on_known_error(scene, logs) or _stuck_retrying(scene, logs)
+    if stuck is None and (hung or silence):
+        if findings and not kill:
+            return findings
+        stuck = _stalled(scene, logs, silence)
+    if stuck is None:
+        if kill and any(_was_working(words) for words in logs):
+            kill.details["progressing"] = True
+        return findings
+    if kill:
+        kill.notes.append("This ended a job that was already stuck.")
+    return [stuck, *(finding for finding in findings if finding.cause != stuck.cause)]
+
+
+def _was_working(words: LastWords) -> bool:
+    """Saving or evaluating between steps is work too. A job that never trained would only meet its limit again."""
+    between_steps = words.phase is None or words.phase.fields.get("phase") in ("saving", "evaluating")
+    return between_steps and len(longest_series(words.steps)) >= ENOUGH_STEPS - 1
+
+
+def _stuck_on_known_error(scene: Scene, logs: Sequence[LastWords]) -> Finding | None:
+    """An error that kept coming, with no step between, until the log's last lines."""
+    for words in logs:
+        recent = words.messages[-_RECENT_LINES:][0][0]
+        if any(step.line >= words.messages[-10:][0][0] for step in words.steps):
+            return None
+        own = [clue for clue in scene.attempt.clues if clue.source == words.source and clue.last_line >= recent]
+        retried = [clue for clue in own if _may_be_retried(clue)]
+        for cause in dict.fromkeys(clue.cause for clue in reversed(retried)):
+            clues = [clue for clue in retried if clue.cause == cause]
+            if cause and (count := sum(clue.count for clue in clues)) >= _RETRIES:
+                firm = [structs.replace(clue, role="cause", says_retry=False, confidence="likely") for clue in clues]
+                suspect = Suspect(cause, "specific", firm)
+                finding = write.described(suspect, [suspect], scene)
+                finding.notes.append(f"The job was stuck on this: it came {count:,} times, and no work followed.")
+                return finding
+    return None
+
+
+def _may_be_retried(clue: Clue) -> bool:
+    waits = clue.says_retry or clue.cause == "rendezvous.unreachable"
+    return waits and clue.role in ("cause", "hint") and not clue.fatal and clue.cause != "job.killed"
+
+
+def _stuck_retrying(scene: Scene, logs: Sequence[LastWords]) -> Finding | None:
+    """The same, for an error that the catalogue does not know."""
+    for words in logs:
+        recent = words.messages[-10:]
+        if any(step.line >= recent[0][0] for step in words.steps):
+            return None
+        if sum(speaks_of_retry(line.body) for _, line in recent) >= _RETRIES:
+            finding = scene.catalogue["job.stalled"].finding("likely", "The job kept retrying, and no work followed.")
+            finding.evidence, finding.details = words.quoted()[::-1], {"phase": "retrying"}
+            return finding
+    return None
+
+
+def _times(words: LastWords, reference: float) -> list[float]:
+    times = [line.time for _, line in words.messages]
+    return [clocks.in_year(time, reference) if reference else time for time in times if time is not None]
+
+
+def _silence(logs: Sequence[LastWords], stops: Sequence[Clue]) -> float | None:
+    """For how long the job had printed nothing when it was stopped. None unless the clocks show that it was long."""
+    timed = [clue for clue in stops if clue.time is not None]
+    stop = min(timed, key=lambda clue: (clue.kind != "launcher", clue.time), default=None)  # on the job's own clock
+    if stop is None or stop.time is None or not logs:
+        return None
+    times: list[float] = []
+    for words in logs:
+        last_timed = max((number for number, line in words.messages if line.time is not None), default=0)
+        if any(step.line > last_timed for step in words.steps) or (
+            last_timed and words.messages[-5:][0][0] > last_timed
+        ):
+            return None  # it went on after the last time that it printed
+        times += _times(words, stop.time)
+    if any(time > stop.time + _LONG_AFTER_STEP_S for time in times):
+        return None  # the clocks are of two time zones
+    times = sorted(time for time in times if time < stop.time - _SHUTTING_DOWN_S)
+    lead = logs[0]
+    paced = len(longest_series(lead.steps)) >= ENOUGH_STEPS  # otherwise its steps may be in a buffer, or not printed
+    if not times or not (paced or (lead.phase and lead.phase.confidence != "possible")):
+        return None
+    # The pauses of starting up say nothing about the pace of the steps.
+    pause = max((later - earlier for earlier, later in pairwise(times)), default=0)
+    silence = stop.time - times[-1]
+    if silence < max(_LONG_AFTER_STEP_S if lead.in_training else _LONG_OTHERWISE_S, _TIMES_A_PAUSE * pause):
+        return None
+    # A container's clock is often in UTC and the scheduler's is not. Then the gap is whole hours and less than a step.
+    last_pause = max((later - earlier for earlier, later in pairwise(times[-10:])), default=0)
+    in_other_zone = (
+        stop.kind != "launcher" and silence < 15 * 3600 and 0 < silence % 3600 <= last_pause + _SHUTTING_DOWN_S
+    )
+    return None if in_other_zone and paced else silence
+
+
+def _stalled(scene: Scene, logs: Sequence[LastWords], silence: float | None) -> Finding:
+    lead = logs[0] if logs else None
+    phase = lead.phase if lead and not scene.fates.finish else None
+    how = f"printed nothing for {duration_text(silence)} before it was stopped" if silence else "is stuck"
+    place = "It says that its work is done, so it hangs as it exits." if scene.fates.finish else lead and lead.place
+    confidence: Confidence = "likely" if silence else "possible"
+    cause = scene.catalogue[phase.cause if phase and phase.cause else "job.stalled"]
+    finding = cause.finding(confidence, f"The job {how}, and its log shows no error. {place or ''}".strip())
+    finding.details = {"silence_s": round(silence)} if silence else {}
+    if scene.fates.finish or (lead and lead.in_training):
+        finding.details["phase"] = "exiting" if scene.fates.finish else "training"
+    if lead:
+        finding.evidence = lead.quoted()[::-1]
+    if phase:
+        phase.attempt = scene.attempt.number
+        scene.attempt.clues.append(phase)  # so that its own fixes are offered
+        finding.details |= phase.fields
+        finding.evidence = [phase.evidence(), *(line for line in finding.evidence if line.line != phase.line)]
+    if others := [words for words in logs[1:] if lead and words.place and words.place != lead.place]:
+        finding.notes += [f"{words.source} differs. {words.place}" for words in others[:_QUOTED]]
+    return finding

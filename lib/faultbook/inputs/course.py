@@ -1,0 +1,135 @@
+"""Record the course of one log between its errors: steps of work, a repeat of its opening lines, and its end."""
+
+import re
+from bisect import bisect_right
+
+from msgspec import Struct, field
+
+from faultbook.inputs.lines import Line, shape, split, without_numbers
+from faultbook.inputs.steps import ENOUGH_STEPS, Step, as_step, first_steps, last_steps, longest_series
+from faultbook.units import KIB
+
+_SAMPLED_BYTES, _EXCERPT_BYTES, _EXCERPT_LINES = 64 * KIB, 24 * KIB, 120
+_OPENING_BYTES, _OPENING_LINES, _REOPENING_BYTES = 8 * KIB, 24, 64 * KIB
+# A paste may begin within an error, which the next rank then repeats. That is no new launch.
+_NO_OPENING = re.compile(r'^\s|File "|frame #|[Ee]rror|ERROR|Exception|Traceback|NCCL|\[rank\d|\.[ch]pp:\d|│')
+_WORDS = re.compile(r"[^\W\d_]{3}.*[^\W\d_]{3}")
+
+
+class Excerpt(Struct, gc=False):
+    """Consecutive lines of a log, which are parsed only if they are needed."""
+
+    data: bytes = b""
+    last_line: int = 0
+
+    @classmethod
+    def before(cls, data: bytes, end: int, last_line: int) -> "Excerpt":
+        return cls(data[max(0, end - _EXCERPT_BYTES) : end], last_line)
+
+    def messages(self, most_lines: int = _EXCERPT_LINES) -> list[tuple[int, Line]]:
+        """The last messages, in order. Of a bar that was redrawn, its last few states."""
+        rows = self.data.rsplit(b"\n", most_lines)[-most_lines:]
+        numbered = enumerate(rows, self.last_line - len(rows) + 1)
+        return [(number, line) for number, row in numbered for line in split(_last_states(row)) if line.body.strip()]
+
+    def steps(self) -> list[Step]:
+        return last_steps(self.data, self.last_line)
+
+
+def _last_states(row: bytes) -> bytes:
+    return b"\r".join(state[: 2 * KIB] for state in row.rsplit(b"\r", 4)[-4:])
+
+
+class Course(Struct):
+    """What one log shows besides its clues."""
+
+    lines: int = 0
+    blank: bool = True
+    steps: list[Step] = []  # in order: the first and last few between each two errors, and so none in a clean log
+    reopenings: list[int] = []  # the lines at which the log's opening lines come again, after an error
+    tail: Excerpt = field(default_factory=Excerpt)  # empty for all but the first few logs
+    unknown_errors: list[tuple[int, Line]] = []  # last lines that read like errors, and that no signature knows
+
+    def steps_between(self, after: int, until: float) -> list[Step]:
+        first, last = (bisect_right(self.steps, line, key=lambda step: step.line) for line in (after, until))
+        return self.steps[first:last]
+
+
+class Tracker:
+    """Fills in a course. It looks only at the edges of the stretches between errors, so a clean log costs nothing."""
+
+    def __init__(self, course: Course) -> None:
+        self._course = course
+        self.mark = self.mark_line = 0  # where the last error ended: its offset in `data`, and its line
+        self._marked = False
+        self.went_on = False  # steps were seen after the last error, in an earlier block
+        self._first_opening: list[bytes] = []  # the first lines of the log
+        self._opening: list[bytes] = []  # and of its latest launch
+        self._launch_line = 1
+        self._searched_to = 0
+
+    def enter(self, data: bytes, base: int, previous_end: int) -> None:
+        """`data` holds the next block at `base`. In the data before, that was the offset `previous_end`."""
+        self._data = data
+        self.mark += base - previous_end
+        self._searched_to += base - previous_end
+        if not previous_end:
+            self._opening = _opening(data, 0)
+
+    def reach(self, start: int, anchor: int, end: int, number: int) -> bool:
+        """Note an error on the line from `start` to `end`. True if work went on since the error before."""
+        after_bar = self._data.rfind(b"\r", start, anchor)
+        went_on = self._sample(max(start, after_bar), number) or self.went_on
+        self.mark, self.mark_line, self._marked, self.went_on = end, number, True, False
+        return went_on
+
+    def leave(self, end: int, number: int, *, last: bool) -> None:
+        """The block ends at `end`, within line `number`."""
+        if self._marked and (last or not self.went_on):
+            self.went_on = self._sample(end, number) or self.went_on
+
+    def _sample(self, end: int, number: int) -> bool:
+        start, steps = max(self.mark, 0), self._course.steps
+        if end - start < 8:
+            return False
+        found = last_steps(self._data[max(start, end - _SAMPLED_BYTES) : end], number)
+        unseen = len(found) >= ENOUGH_STEPS or number - self.mark_line > _EXCERPT_LINES or end - start > _SAMPLED_BYTES
+        if self._marked and self.mark >= 0 and unseen:
+            first = first_steps(self._data[start : min(end, start + _SAMPLED_BYTES)], self.mark_line)
+            found = [step for step in first if not found or step.line <= found[0].line] + found
+        steps += [step for step in found if not steps or step.line >= steps[-1].line]
+        return len(longest_series(found)) >= ENOUGH_STEPS
+
+    def find_reopening(self, end: int, number: int) -> int | None:
+        """The line at which the opening lines come again, after an error whose line ends at `end`."""
+        if end < self._searched_to:
+            return None
+        self._searched_to = end + _REOPENING_BYTES // 2
+        self._opening = self._opening[: number - self._launch_line]
+        self._first_opening = self._first_opening or self._opening
+        window = self._data[end : end + _REOPENING_BYTES]
+        rows = without_numbers(window).split(b"\n")
+        present = set(rows)
+        for opening in (self._opening, self._first_opening):
+            again = [row for row in dict.fromkeys(opening) if without_numbers(row) in present and _can_open(row)]
+            if again and (len({shape(row) for row in again}) > 1 or again[0] == next(filter(_can_open, opening))):
+                ahead = min(rows.index(without_numbers(row)) for row in again)
+                self._searched_to = end + len(b"\n".join(window.split(b"\n", ahead)[:ahead])) + 1
+                self._opening, self._launch_line = _opening(self._data, self._searched_to), number + ahead
+                self._course.reopenings.append(number + ahead)
+                return number + ahead
+        return None
+
+
+def _opening(data: bytes, start: int) -> list[bytes]:
+    """The first lines of a launch, up to its first traceback."""
+    head = data[start : start + _OPENING_BYTES].partition(b"Traceback (most recent")[0]
+    return head.split(b"\n", _OPENING_LINES)[:-1]
+
+
+def _can_open(row: bytes) -> bool:
+    messages = split(row)
+    if not messages or _NO_OPENING.search(messages[0].body) or messages[0].rank is not None:
+        return False
+    step = as_step(row)
+    return bool(_WORDS.search(messages[0].body)) and (step is None or step.guessed)

@@ -1,0 +1,106 @@
+"""Recognise the lines that report a step of work, by their counters rather than by one trainer's words."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, pairwise
+
+from msgspec import Struct
+
+from faultbook.inputs.lines import shape, split
+
+# Fewer than this may be a bar that is redrawn as it closes, or other ranks ending the step that they were in.
+ENOUGH_STEPS = 3
+_ROWS_SAMPLED, _ROW_BYTES = 200, 600
+
+_TROUBLE = re.compile(r'\werror\b|file "|^│|^wandb:|\bretr[yi]|\battempt|nccl |slurmstepd|srun: |frame #')
+_COUNTER = re.compile(
+    r"(?<![a-z])(global_steps|step|epoch|iter(?:ation)?|batch|update|episode)(?:_idx|_num)?[\"':=\[( ]{0,3} *(\d{1,12})"
+)
+_FRACTION = re.compile(r"(?<![\d/.])(\d{1,12}) ?/ *(\d{1,12})(?![\d/.]| \d\d:\d\d| ?[kmg]i?b)")
+_BAR = re.compile(r"(?<![\d.])(\d{1,12})(?:/(\d{1,12})|[a-z]{1,8}) \[\d+:\d\d")
+_LOSS = re.compile(r"(?:loss|(?<![a-z])acc)\w{0,20}[\"':= ]{1,4}(-?\d[\d.]{0,20}|nan)")
+_MEASUREMENT = re.compile(r"[=: \t]-?\d+\.\d{2,}(?:e-?\d+)?(?![\w./])")
+_NOT_A_COUNTER = re.compile(r"\d+[-/:]\d+[-/:]\d+\S*|(?:rank|gpu|pid|cuda|device|worker|process|node)\W{0,2}\d+")
+_INTEGER = re.compile(r"(?<![\d.])\d{1,12}(?![\d.])")
+
+
+class Step(Struct, gc=False):
+    line: int
+    series: str  # equal for the lines of one loop: the names of its counters, and its total
+    position: tuple[int, ...]  # the counters, as printed. Empty where a line has only a loss
+    value: str = ""  # then the loss, which tells it from the line before
+    bar: bool = False  # a progress bar, which goes to stderr and so is never held back in a buffer
+    guessed: bool = False  # no word says that it is a step: only its series can show that
+
+
+def as_step(row: bytes, line: int = 0) -> Step | None:
+    """A row holds no line break. A step that is `guessed` means nothing by itself."""
+    if b'File "' in row or b"frame #" in row:
+        return None
+    messages = split(row[:_ROW_BYTES]) if b"\x1b" in row else ()
+    text = (messages[0].text if messages else row[:_ROW_BYTES].decode(errors="replace")).lower()
+    counters, bar, measured = _COUNTER.findall(text), _BAR.search(text), _MEASUREMENT.search(text)
+    loss = _LOSS.search(text)
+    if not (counters or bar or measured or loss) or _TROUBLE.search(text):
+        return None
+    series, position = " ".join(name for name, _ in counters[:3]), [int(count) for _, count in counters[:3]]
+    if fraction := bar or ((measured or loss) and _FRACTION.search(text)):
+        series, position = f"{series}/{fraction[2]}", [*position, int(fraction[1])]
+    if position:
+        return Step(line, series, tuple(position), loss[1] if loss else "", bar=bool(bar))
+    if loss:
+        return Step(line, "loss", (), loss[1])
+    body = "".join(message.body for message in split(row[:_ROW_BYTES])).lower()
+    count = _INTEGER.search(_NOT_A_COUNTER.sub("", body))
+    return Step(line, str(shape(body.encode().replace(b" ", b""))), (int(count[0]),), guessed=True) if count else None
+
+
+def _first_steps(rows: Iterable[tuple[int, bytes]], *, backward: bool) -> list[Step]:
+    """The steps in `rows`, until one series has enough that differ."""
+    found: dict[str, list[Step]] = defaultdict(list)
+    for number, row in islice(rows, _ROWS_SAMPLED):
+        if step := as_step(row, number):
+            series = found[step.series]
+            if not any(_same_step(step, other) for other in series):
+                series.append(step)
+            if len(series) >= ENOUGH_STEPS and (not step.guessed or _rises(series, backward)):
+                break
+    shown = (own for own in found.values() if not own[0].guessed or _rises(own, backward))
+    return [step for own in shown for step in own[-2 * ENOUGH_STEPS :]]
+
+
+def _same_step(one: Step, other: Step) -> bool:
+    """Each rank prints its own loss for one step, and a bar is redrawn."""
+    return one.position == other.position and (bool(one.position) or one.value == other.value)
+
+
+def _rises(series: Sequence[Step], backward: bool) -> bool:
+    positions = [step.position for step in (reversed(series) if backward else series)]
+    return len(positions) >= ENOUGH_STEPS and all(one < other for one, other in pairwise(positions))
+
+
+def _rows(lines: Iterable[tuple[int, bytes]], *, backward: bool) -> Iterator[tuple[int, bytes]]:
+    for number, line in lines:
+        rows = line.rsplit(b"\r", _ROWS_SAMPLED)[::-1] if backward else line.split(b"\r", _ROWS_SAMPLED)
+        yield from ((number, row) for row in rows if len(row) > 4)
+
+
+def first_steps(data: bytes, first_line: int) -> list[Step]:
+    """A few steps from the beginning of `data`, in order."""
+    lines = enumerate(data.split(b"\n", _ROWS_SAMPLED)[:_ROWS_SAMPLED], first_line)
+    return sorted(_first_steps(_rows(lines, backward=False), backward=False), key=lambda step: step.line)
+
+
+def last_steps(data: bytes, last_line: int) -> list[Step]:
+    """A few steps from the end of `data`, in order."""
+    lines = zip(range(last_line, 0, -1), data.rsplit(b"\n", _ROWS_SAMPLED)[: -_ROWS_SAMPLED - 1 : -1], strict=False)
+    return sorted(_first_steps(_rows(lines, backward=True), backward=True)[::-1], key=lambda step: step.line)
+
+
+def longest_series(steps: Iterable[Step]) -> list[Step]:
+    """The different steps of the loop that has most. So a list of settings, or nested bars, count as one step."""
+    found: dict[str, dict[object, Step]] = defaultdict(dict)
+    for step in steps:
+        found[step.series].setdefault(step.position or step.value, step)
+    return max((list(own.values()) for own in found.values()), key=len, default=[])
