@@ -124,6 +124,11 @@ RULES = {
     "a counted kill": ([KILL], run(1, *kills(0, 1)), [("memory.host_oom", "certain")]),
     "a kill that nobody logged": ([], run(1, *kills(0, 1)), [("memory.host_oom", "likely")]),
     "an old kill": ([], run(1, *kills(*[1] * 200)), [("unknown", "possible")]),
+    "SIGKILL with a full disk, long after an OOM kill": (
+        [],
+        run(-9, *kills(*[1] * 200), kills(1)[0] | FULL_DISK),
+        [("memory.host_oom", "possible")],
+    ),
     "no kill counted": ([KILL], run(1, *kills(0, 0)), [("job.killed", "likely")]),
     "evicted near the limit": ([], run(-9, *kills(0, used=15)), [("memory.host_oom", "likely")]),
     "a neighbour's kill": ([], run(-9, *kills(0, host=1)), [("memory.host_oom", "possible")]),

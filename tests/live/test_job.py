@@ -1,9 +1,11 @@
 """`faultbook watch` leaves the job as it would have been."""
 
+import contextlib
 import fcntl
 import json
 import os
 import random
+import select
 import signal
 import struct
 import subprocess
@@ -219,3 +221,79 @@ def test_a_script_without_a_first_line_runs_as_in_a_shell(tmp_path):
     script.chmod(0o755)
     assert cli("watch", script, "-x", cwd=tmp_path).stdout == "-x\n"
     assert is_record(next(tmp_path.glob("faultbook-watch-*")))
+
+
+@pytest.mark.parametrize("limits", ["ulimit -f 100", "ulimit -s 1000000; ulimit -v 4000000"])
+def test_limits_that_the_job_can_live_with_cost_neither_the_job_nor_the_end_of_its_log(tmp_path, limits):
+    job = python("import time\nfor step in range(50_000): print('step', step)\ntime.sleep(1)\nraise KeyError('last')")
+    done = run_watched(tmp_path, job, "--trace", prefix=["sh", "-c", f'{limits}; exec "$@"', "sh"])
+    assert (done.returncode, len(done.stdout.splitlines()), done.stderr.count(b"Traceback")) == (1, 50_000, 1)
+    assert (read_record(tmp_path).returncode, log_of(tmp_path).count(b"KeyError: 'last'\n")) == (1, 1)
+
+
+@contextlib.contextmanager
+def on_a_terminal(command):
+    """Gives the watcher, the terminal, and a function that reads the screen until some text shows."""
+    ours, theirs = os.openpty()
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    shown = bytearray()
+
+    def shows(text):
+        while text not in shown:
+            assert select.select([ours], [], [], 60)[0], shown
+            shown.extend(os.read(ours, 4096))
+        return bytes(shown)
+
+    def take():
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+    with running(command, **streams, preexec_fn=take, env=os.environ | {"TERM": "xterm"}) as watcher:
+        before = termios.tcgetattr(theirs)
+        yield watcher, ours, shows
+        assert termios.tcgetattr(theirs) == before
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_a_curses_job_gets_each_key(tmp_path):
+    job = python("""
+        import curses
+        print("got", curses.wrapper(lambda screen: (screen.addstr("press"), screen.getkey())[1]))
+    """)
+    with on_a_terminal(watch_command(tmp_path, job)) as (watcher, terminal, shows):
+        shows(b"press")
+        os.write(terminal, b"q")
+        shows(b"got q")
+        assert watcher.wait(60) == 0
+
+
+def test_an_interactive_shell_has_job_control(tmp_path):
+    with on_a_terminal(watch_command(tmp_path, ["bash", "--norc", "-i"])) as (watcher, terminal, shows):
+        shows(b"bash-")
+        os.write(terminal, b"sh -c 'echo $((6 * 7))0; exec sleep 600'\r")
+        shows(b"420")
+        os.write(terminal, b"\x1a")
+        assert b"no job control" not in shows(b"Stopped")
+        os.write(terminal, b"kill -9 %1; wait; exit 0\rexit 0\r")
+        assert watcher.wait(60) == 0
+    assert b"420" in log_of(tmp_path)
+
+
+def test_a_job_with_a_group_of_its_own_gets_each_signal_once(tmp_path):
+    def to_every_process(pid, number):
+        for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)][::-1]:
+            process.send_signal(number)
+
+    with running(watch_command(tmp_path, ["setsid", *python(COUNTS_SIGNALS)])) as watcher:
+        assert watcher.stdout.readline() == b"ready\n"
+        for send, name in [(to_every_process, "SIGUSR1"), (os.killpg, "SIGUSR2"), (os.kill, "SIGTERM")]:
+            send(watcher.pid, signal.Signals[name])
+            assert watcher.stdout.readline() == (b"" if name == "SIGTERM" else f"{name}\n".encode())
+
+
+def test_a_bad_site_catalogue_costs_one_line(tmp_path):
+    (tmp_path / "site.toml").write_text("[[cause")
+    env = os.environ | {"FAULTBOOK_CATALOGUE": str(tmp_path / "site.toml")}
+    done = run_watched(tmp_path / "run", ["sh", "-c", "ulimit -c 0; kill -SEGV $$"], env=env)
+    assert (done.returncode, done.stderr.count(b"site.toml"), b"Traceback" in done.stderr) == (139, 1, False)
+    assert b"app.crash" in done.stderr

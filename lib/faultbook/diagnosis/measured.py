@@ -11,11 +11,12 @@ from msgspec import structs
 
 from faultbook.causes.catalogue import load_catalogue
 from faultbook.classes.shm import estimates
+from faultbook.diagnosis.hung import with_hang
 from faultbook.errors import FaultbookError
 from faultbook.inputs.watch_record import JOURNAL
 from faultbook.records.diagnosis import Confidence, Evidence, Finding
 from faultbook.records.live import ENDING_S, Sample, Watched
-from faultbook.units import GIB, MIB, duration_text, ranks_text, size_text
+from faultbook.units import GIB, MIB, duration_text, size_text
 
 Facts = Mapping[str, Any]
 
@@ -35,12 +36,12 @@ _NAMES_MEMORY = re.compile(r"(?i)MemoryError|alloc|\boom|(out of|low on) memory"
 _MORE_THAN_A_SPIKE = 4 * GIB  # of /dev/shm, which is looked at every 75 ms
 
 
-def _weight(finding: Finding) -> float:
+def _strength(finding: Finding) -> float:
     """A timeout, however certain, says less than a likely reason for it."""
     return 0.5 if finding.cause == "collective.timeout" else _ORDER.index(finding.confidence)
 
 
-class _Case:
+class _Weighing:
     """The findings while they are weighed, best first."""
 
     def __init__(self, findings: Sequence[Finding], watched: Watched, facts: Facts) -> None:
@@ -70,8 +71,8 @@ class _Case:
         hosts = new.hosts or ([] if cause in ("unknown", "job.killed") else [self.watched.host])
         new = structs.replace(new, confidence=confidence, summary=summary, evidence=evidence, hosts=hosts)
         others = [f for f in self.findings if f is not old and f.cause != "unknown"]
-        at = max((at + 1 for at, other in enumerate(others) if _weight(other) > _weight(new)), default=0)
-        if old and old is self.findings[0] and _weight(new) >= _weight(old):
+        at = max((at + 1 for at, other in enumerate(others) if _strength(other) > _strength(new)), default=0)
+        if old and old is self.findings[0] and _strength(new) >= _strength(old):
             at = 0
         self.findings = [*others[:at], new, *others[at:]]
         return new
@@ -97,207 +98,188 @@ class _Case:
         return f"the job ended with status {self.watched.status} after {duration_text(self.watched.duration_s)}"
 
 
-def _nccl_need(case: _Case) -> tuple[int, int] | None:
+def _nccl_need(job: _Weighing) -> tuple[int, int] | None:
     """The local ranks, and the least /dev/shm that NCCL starts them with. None unless the log shows NCCL."""
-    seen = {process.rank for process in case.watched.processes if process.rank is not None}
-    ranks = case.facts.get("local_ranks") or len(seen)
-    if not ranks or not (case.facts.get("nccl_version") or case.facts.get("transport")):
+    seen = {process.rank for process in job.watched.processes if process.rank is not None}
+    ranks = job.facts.get("local_ranks") or len(seen)
+    if not ranks or not (job.facts.get("nccl_version") or job.facts.get("transport")):
         return None
     try:
-        version = estimates.parse_nccl_version(str(case.facts.get("nccl_version") or "unknown"))
+        version = estimates.parse_nccl_version(str(job.facts.get("nccl_version") or "unknown"))
     except FaultbookError:
         version = None
-    transport = str(case.facts.get("transport", "")).lower()
+    transport = str(job.facts.get("transport", "")).lower()
     need = estimates.shm_need(ranks=ranks, version=version, transport=transport, workers=0, prefetch=0, batch_bytes=0)
     return ranks, need.least
 
 
-def _shared_memory(case: _Case) -> None:
-    logged, bus = case.of("shm.exhausted"), case.signal == _BUS
+def _shared_memory(job: _Weighing) -> None:
+    logged, bus = job.of("shm.exhausted"), job.signal == _BUS
     readings = [
-        (s.shm_total_bytes - s.shm_bytes, s) for s in case.ending if s.shm_total_bytes and s.shm_bytes is not None
+        (s.shm_total_bytes - s.shm_bytes, s) for s in job.ending if s.shm_total_bytes and s.shm_bytes is not None
     ]
     if not readings:
         if bus and not logged:
-            case.put("shm.exhausted", "likely", "The job died of SIGBUS, as from a full /dev/shm.", case.ended())
+            job.put("shm.exhausted", "likely", "The job died of SIGBUS, as from a full /dev/shm.", job.ended())
         return
     free, peak = min(reversed(readings), key=lambda reading: reading[0])
     total = peak.shm_total_bytes or 0
-    measured = f"/dev/shm held {size_text(total - free)} of its {size_text(total)} {case.when(peak)}"
+    measured = f"/dev/shm held {size_text(total - free)} of its {size_text(total)} {job.when(peak)}"
     # The step that fills it is the one that kills, and is seldom seen: it is enough that one more would have.
     climb = [room for room, sample in readings if sample.shm_total_bytes == total and sample.at_s <= peak.at_s]
     steps = [before - after for before, after in pairwise(climb[-8:]) if before > after]
     next_step = max(steps) if len(steps) > 1 else 0
     full = free <= min(total / 50, 64 * MIB) or free <= min(next_step, total / 4)
     if not (logged or bus):
-        if free < MIB and case.unexplained():
-            case.put("shm.exhausted", "possible", "/dev/shm was full when the job failed.", measured)
+        if free < MIB and job.unexplained():
+            job.put("shm.exhausted", "possible", "/dev/shm was full when the job failed.", measured)
         return
-    need = _nccl_need(case)
+    need = _nccl_need(job)
     room = max(room for room, sample in readings if sample.shm_total_bytes == total)
     if full:
-        case.put("shm.exhausted", "certain", f"/dev/shm ran up to its limit of {size_text(total)}.", measured)
+        job.put("shm.exhausted", "certain", f"/dev/shm ran up to its limit of {size_text(total)}.", measured)
     elif need and need[1] > room:
         summary = (
             f"NCCL needs at least {size_text(need[1])} of /dev/shm for {need[0]} ranks, and {size_text(room)} was free."
         )
-        case.put("shm.exhausted", "certain" if case.facts.get("transport") == "shm" else "likely", summary, measured)
+        job.put("shm.exhausted", "certain" if job.facts.get("transport") == "shm" else "likely", summary, measured)
     elif logged and logged.confidence == "certain":
         return
     elif free < _MORE_THAN_A_SPIKE:
         summary = f"A bus error, with a /dev/shm of {size_text(total)}. It was not seen full, but it can fill unseen."
-        case.put("shm.exhausted", "likely", summary, measured)
+        job.put("shm.exhausted", "likely", summary, measured)
     else:
         summary = (
             f"A bus error, though /dev/shm had {size_text(free)} free. Look for a mapped file (a memmap, "
             "an Arrow cache, a library) that was cut short or replaced, or whose disk filled or went away."
         )
-        case.overturn(logged, "app.crash", "possible", summary, measured)
+        job.overturn(logged, "app.crash", "possible", summary, measured)
 
 
-def _rose(case: _Case, counter: str) -> Sample | None:
+def _last_rise(job: _Weighing, counter: str) -> Sample | None:
     """The sample at which an OOM counter last went up, if that was near the end."""
     rise, highest = None, 0
-    for sample in case.watched.samples:
+    for sample in job.watched.samples:
         if (getattr(sample, counter) or 0) > highest:
             rise, highest = sample, getattr(sample, counter)
-    return rise if rise in case.ending else None
+    return rise if rise in job.ending else None
 
 
-def _by_sigkill_alone(finding: Finding) -> bool:
+def _rests_on_sigkill_alone(finding: Finding) -> bool:
     return finding.confidence != "certain" and not any(_NAMES_MEMORY.search(e.text) for e in finding.evidence)
 
 
-def _memory(case: _Case) -> None:
-    logged, samples = case.of("memory.host_oom"), case.watched.samples
-    killed = case.signal == _KILL or logged is not None
-    own, host = _rose(case, "oom_kills"), _rose(case, "host_oom_kills")
-    if not case.ending or (samples[-1].oom_kills is None and samples[-1].host_oom_kills is None):
+def _is_guess_at_memory(finding: Finding) -> bool:
+    return finding.cause == "memory.host_oom" and _rests_on_sigkill_alone(finding)
+
+
+def _memory(job: _Weighing) -> None:
+    logged, samples = job.of("memory.host_oom"), job.watched.samples
+    killed = job.signal == _KILL or logged is not None
+    own, host = _last_rise(job, "oom_kills"), _last_rise(job, "host_oom_kills")
+    if not job.ending or (samples[-1].oom_kills is None and samples[-1].host_oom_kills is None):
         if killed and not logged:
-            case.put("memory.host_oom", "possible", "The job died of SIGKILL, as from lack of memory.", case.ended())
+            job.put("memory.host_oom", "possible", "The job died of SIGKILL, as from lack of memory.", job.ended())
         return
     # Before a job enters its cgroup, and once that is gone, the figure is the whole host's.
-    limited = [sample for sample in case.ending if sample.memory_limit_bytes]
-    peak = max(limited or case.ending, key=lambda sample: sample.memory_bytes or 0)
-    limit = peak.memory_limit_bytes or case.watched.host_memory_bytes
+    limited = [sample for sample in job.ending if sample.memory_limit_bytes]
+    peak = max(limited or job.ending, key=lambda sample: sample.memory_bytes or 0)
+    limit = peak.memory_limit_bytes or job.watched.host_memory_bytes
     of_limit = (
         f"{'the cgroup' if peak.memory_limit_bytes else 'the host'}'s {size_text(limit)}" if limit else "its limit"
     )
     use = f"; memory was last seen at up to {size_text(peak.memory_bytes)} of {of_limit}" if peak.memory_bytes else ""
     near = bool(limit and (peak.memory_bytes or 0) > 0.9 * limit)
     counted = samples[-1].oom_kills is not None
-    if own and (killed or case.unexplained()):
+    if own and (killed or job.unexplained()):
         summary = f"The kernel killed a process of the job when memory ran out, at {of_limit}."
-        measured = f"the cgroup's count of OOM kills rose to {own.oom_kills} {case.when(own)}{use}"
-        found = case.put("memory.host_oom", "certain" if killed else "likely", summary, measured)
-        found.fixes = [fix for fix in found.fixes if "dmesg" not in fix.code]  # that check has been made
+        measured = f"the cgroup's count of OOM kills rose to {own.oom_kills} {job.when(own)}{use}"
+        found = job.put("memory.host_oom", "certain" if killed else "likely", summary, measured)
+        found.fixes = [fix for fix in found.fixes if fix.id != "check-oom-kill"]  # that check has been made
     elif host and killed:
         summary = "A SIGKILL, just as the kernel killed some process on this host for lack of memory."
-        measured = f"the host's count of OOM kills rose to {host.host_oom_kills} {case.when(host)}{use}"
-        case.put("memory.host_oom", "possible" if counted and not near else "likely", summary, measured)
-    elif not killed or (logged and not _by_sigkill_alone(logged)) or samples[-1].oom_kills:
+        measured = f"the host's count of OOM kills rose to {host.host_oom_kills} {job.when(host)}{use}"
+        job.put("memory.host_oom", "possible" if counted and not near else "likely", summary, measured)
+    elif not killed or (logged and not _rests_on_sigkill_alone(logged)):
         return
+    elif samples[-1].oom_kills:
+        summary = "The job died of SIGKILL. The kernel had killed one of its processes for lack of memory earlier on."
+        if not logged:
+            job.put("memory.host_oom", "possible", summary, f"{samples[-1].oom_kills} OOM kills were counted{use}")
     elif near:
         summary = f"A SIGKILL close to {of_limit}. The kernel did not send it, but Kubernetes, Ray or Slurm may have."
-        case.put("memory.host_oom", "likely", summary, f"no OOM kill was counted{use}")
+        job.put("memory.host_oom", "likely", summary, f"no OOM kill was counted{use}")
     else:
         summary = "A SIGKILL that did not come from the kernel's OOM killer: a scheduler, a person or a script sent it."
-        case.overturn(logged, "job.killed", "likely", summary, f"no OOM kill was counted{use}")
+        job.overturn(logged, "job.killed", "likely", summary, f"no OOM kill was counted{use}")
 
 
-def _descriptors(case: _Case) -> None:
-    limits = {str(p.pid): (p, p.fd_limit) for p in case.watched.processes if p.fd_limit}
+def _descriptors(job: _Weighing) -> None:
+    limits = {str(p.pid): (p, p.fd_limit) for p in job.watched.processes if p.fd_limit}
     held = [
-        (count / limits[pid][1], count, pid, s) for s in case.ending for pid, count in s.fds.items() if pid in limits
+        (count / limits[pid][1], count, pid, s) for s in job.ending for pid, count in s.fds.items() if pid in limits
     ]
     share, count, pid, sample = max(held, key=lambda reading: reading[0], default=(0, 0, "", None))
     if share < 0.9 or sample is None:
         return
     process, limit = limits[pid]
     who = f"process {pid}" if process.rank is None or process.worker else f"rank {process.rank}"
-    measured = f"{who} held {count:,} descriptors of its {limit:,} {case.when(sample)}"
-    if case.of("fd.exhausted"):
-        case.put("fd.exhausted", "certain", f"The limit of {limit:,} descriptors was reached by {who}.", measured)
-    elif case.unexplained():
-        case.put("fd.exhausted", "possible", f"The job failed with {who} close to its limit of descriptors.", measured)
+    measured = f"{who} held {count:,} descriptors of its {limit:,} {job.when(sample)}"
+    if job.of("fd.exhausted"):
+        job.put("fd.exhausted", "certain", f"The limit of {limit:,} descriptors was reached by {who}.", measured)
+    elif job.unexplained():
+        job.put("fd.exhausted", "possible", f"The job failed with {who} close to its limit of descriptors.", measured)
 
 
-def _disks(case: _Case) -> None:
-    full = [(mount, s) for s in case.ending for mount, free in s.disk_free_bytes.items() if free < 64 << 10]
+def _disks(job: _Weighing) -> None:
+    full = [(mount, s) for s in job.ending for mount, free in s.disk_free_bytes.items() if free < 64 << 10]
     if not full:
         return
     mount, sample = full[-1]
-    measured = f"{mount} had {size_text(sample.disk_free_bytes[mount])} free {case.when(sample)}"
-    if case.of("storage.full"):
-        case.put("storage.full", "certain", f"The disk at {mount} was full.", measured)
-    elif case.unexplained() and case.signal != _KILL:
-        case.put("storage.full", "possible", f"The disk at {mount} was full when the job failed.", measured)
+    measured = f"{mount} had {size_text(sample.disk_free_bytes[mount])} free {job.when(sample)}"
+    if job.of("storage.full"):
+        job.put("storage.full", "certain", f"The disk at {mount} was full.", measured)
+    elif not job.findings or (job.unexplained() and job.signal != _KILL):
+        job.put("storage.full", "possible", f"The disk at {mount} was full when the job failed.", measured)
     else:
-        case.note(f"The disk at {mount} was full, so the log may lack lines.")
+        job.note(f"The disk at {mount} was full, so the log may lack lines.")
 
 
-def _exit_status(case: _Case) -> None:
-    stops = [s for s in case.watched.signals if s.at_s >= case.watched.duration_s - ENDING_S]
-    stops = [s for s in stops if s.name in _STOPS.values() or getattr(signal, s.name, None) == case.signal]
-    logged = case.of("job.killed")
-    if stops and (logged or case.unexplained()):
-        measured = f"{stops[0].name} arrived after {duration_text(stops[0].at_s)}, and {case.ended()}"
-        if all(f.cause != "collective.timeout" for f in case.findings):
-            case.put("job.killed", "certain", f"The job was stopped from outside, by {stops[0].name}.", measured)
-    elif logged or not case.unexplained() or case.of("collective.timeout"):
+def _exit_status(job: _Weighing) -> None:
+    stops = [s for s in job.watched.signals if s.at_s >= job.watched.duration_s - ENDING_S]
+    stops = [s for s in stops if s.name in _STOPS.values() or getattr(signal, s.name, None) == job.signal]
+    logged = job.of("job.killed")
+    if stops and (logged or job.unexplained()):
+        measured = f"{stops[0].name} arrived after {duration_text(stops[0].at_s)}, and {job.ended()}"
+        if all(f.cause != "collective.timeout" for f in job.findings):
+            job.put("job.killed", "certain", f"The job was stopped from outside, by {stops[0].name}.", measured)
+    elif logged or not job.unexplained() or job.of("collective.timeout"):
         return
-    elif case.signal in _STOPS:
-        case.put("job.killed", "likely", f"The job was ended by {_STOPS[case.signal]}.", case.ended())
-    elif case.signal in _CRASHES:
-        case.put("app.crash", "likely", f"The job died of {_CRASHES[case.signal]}.", case.ended())
+    elif job.signal in _STOPS:
+        job.put("job.killed", "likely", f"The job was ended by {_STOPS[job.signal]}.", job.ended())
+    elif job.signal in _CRASHES:
+        job.put("app.crash", "likely", f"The job died of {_CRASHES[job.signal]}.", job.ended())
 
 
-def _stall(case: _Case) -> None:
-    """A job that went silent and was then killed, or timed out, had hung first."""
-    if not (stall := case.watched.final_stall):
-        return
-    stopped = any(stall.since_s < s.at_s < (stall.until_s or 0) + 1 for s in case.watched.signals)
-    fatal = stall.stuck and (stall.until_s is None or stopped or case.of("collective.timeout"))
-    groups, silent = stall.stacks.groups, duration_text((stall.until_s or case.watched.duration_s) - stall.since_s)
-    entered = sorted(rank for group in groups if group.collective for rank in group.ranks)
-    missing = sorted(rank for group in groups if not group.collective for rank in group.ranks)
-    everyone = len(entered) + len(missing) == (stall.stacks.world_size or case.facts.get("world_size"))
-    if not (fatal and missing and everyone and case.findings[0].cause in (*_VAGUE, "job.killed")):
-        case.note(f"Near its end the job printed nothing for {silent}. The ranks' stacks are in {stall.file}.")
-        return
-    collective = next(group.collective for group in groups if group.collective)
-    summary = f"Silent for {silent}, with {ranks_text(entered)} in `{collective}` and {ranks_text(missing)} outside it."
-    timeout = case.of("collective.timeout")
-    found = load_catalogue()["collective.absent_rank"].finding(
-        "likely",
-        summary,
-        ranks=[] if len(entered) == len(missing) else min(entered, missing, key=len),
-        entered=entered,
-        missing=missing,
-        longer_timeout_helps="unknown",
-        hang=timeout.hang if timeout else None,
-        evidence=[
-            *(timeout.evidence if timeout else []),
-            Evidence(str(Path(case.watched.folder) / stall.file), 1, summary),
-        ],
-    )
-    case.findings = [found, *(f for f in case.findings if f.cause not in (*_VAGUE, found.cause))]
+def _weigh_resources(findings: Sequence[Finding], watched: Watched, facts: Facts | None) -> list[Finding]:
+    job = _Weighing(findings, watched, facts or {})
+    if not findings and not watched.status:
+        return []
+    if watched.killed_at_s is not None:  # its signal and its status are our own doing
+        return [finding for finding in findings if not _is_guess_at_memory(finding)]
+    for rule in (_shared_memory, _memory, _descriptors, _exit_status, _disks):
+        rule(job)
+    if not job.findings:
+        summary = f"The job ended with status {watched.status}, and neither its log nor the measurements say why."
+        if job.signal in _HINTS:
+            summary = f"The job died of {_HINTS[job.signal]}."
+        job.put("unknown", "possible", summary, job.ended())
+    return job.findings
 
 
 def weigh(findings: Sequence[Finding], watched: Watched, facts: Facts | None = None) -> list[Finding]:
-    """The findings, best first, in the light of one node's record. A job that has not failed gains none."""
-    case = _Case(findings, watched, facts or {})
-    if not findings and not watched.returncode:
-        return []
-    for rule in (_shared_memory, _memory, _descriptors, _exit_status, _disks):
-        rule(case)
-    if not case.findings:
-        summary = f"The job ended with status {watched.status}, and neither its log nor the measurements say why."
-        if case.signal in _HINTS:
-            summary = f"The job died of {_HINTS[case.signal]}."
-        case.put("unknown", "possible", summary, case.ended())
-    _stall(case)
-    return case.findings
+    """The findings, best first, in the light of one node's record."""
+    return weigh_all(findings, [watched], facts)[0]
 
 
 def weigh_all(
@@ -314,4 +296,12 @@ def weigh_all(
         own = found[0].cause not in (*_VAGUE, "job.killed")
         return True, 3 * own + _ORDER.index(found[0].confidence), measured, -watched.duration_s
 
-    return max(((weigh(findings, watched, facts), watched) for watched in records), key=worth)
+    best, watched = max(((_weigh_resources(findings, watched, facts), watched) for watched in records), key=worth)
+    best = with_hang(best, records, (facts or {}).get("world_size", 0))
+    if not best and watched.killed_at_s is not None:
+        best = [
+            load_catalogue()["job.stalled"].finding("possible", "The job fell silent, and `--kill-after` ended it.")
+        ]
+    if best and best[0].hosts and watched.host not in best[0].hosts:
+        watched = next((other for other in records if other.host in best[0].hosts), watched)
+    return best, watched

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from faultbook.causes.catalogue import Catalogue, load_catalogue
-from faultbook.diagnosis import advice, attempts, exits, facts, outcome, ranks, stalls, suspects
+from faultbook.diagnosis import advice, attempts, exits, facts, outcome, ranks, running, stalls, suspects
 from faultbook.diagnosis.findings import Scene
 from faultbook.files import PathLike
 from faultbook.inputs.clues import MOST_CLUES, Clue
@@ -41,7 +41,7 @@ def triage(
     diagnosis.warnings = suspects.warnings_of(last) + earlier
     clues = [clue for scene in scenes for clue in scene.attempt.clues]
     diagnosis.events = _events(clues, diagnosis.findings)
-    if intake.dumps:
+    if intake.dumps and (diagnosis.findings or not intake.records):
         from faultbook.diagnosis.hangs import unread_of
 
         diagnosis.unread += unread_of(intake.dumps, intake.unread)
@@ -49,6 +49,7 @@ def triage(
         from faultbook.diagnosis.measured import weigh_all
 
         diagnosis.findings, diagnosis.watched = weigh_all(diagnosis.findings, intake.records, diagnosis.facts)
+    running.add_to(diagnosis, intake.reader.numerics, intake.records, intake.dumps)
     for finding in diagnosis.findings:
         if finding.cause == "memory.gpu_oom":
             from faultbook.classes.memory.gpu_oom import annotate
@@ -95,7 +96,9 @@ def _across_attempts(scenes: list[Scene], intake: Intake, hung: bool) -> tuple[l
     found: list[list[Finding]] = []
     for scene in scenes[: -_MOST_ATTEMPTS - 1 : -1]:
         is_last = scene is scenes[-1]
-        own = suspects.findings_of(scene, intake.dumps if is_last else [], intake.reader.printed)
+        timed_out = any(clue.kind == "hang" and clue.role == "cause" for clue in scene.clues)
+        dumps = running.dumps_of_a_hang(intake.dumps, intake.records, timed_out) if is_last else []
+        own = suspects.findings_of(scene, dumps, intake.reader.printed)
         own = stalls.explained(own, scene, intake.reader.matcher, hung) if is_last else own
         for finding in own:
             finding.attempt = scene.attempt.number

@@ -13,6 +13,7 @@ from faultbook.inputs.decoding import Unreadable
 from faultbook.inputs.lines import Line, split
 from faultbook.inputs.matching import Hit
 from faultbook.inputs.meaning import CUT_OFF, INTERRUPT, Interpreter, clue_of
+from faultbook.inputs.progress import NonFiniteTracker
 from faultbook.inputs.scanner import ID_BITS, REACH, Block, Place, blocks
 from faultbook.inputs.scopes import Scopes
 from faultbook.records.diagnosis import Event
@@ -27,6 +28,7 @@ class Reader:
         self.clues = Clues()
         self.courses: dict[str, Course] = {}
         self.printed: list[Event] = []  # the ordinary lines around the first report of a hang
+        self.numerics: dict[str, NonFiniteTracker] = {}
         self._interpreter = Interpreter(catalogue)
         self.matcher = self._interpreter.matcher
         self._repeats = Repeats()
@@ -39,6 +41,7 @@ class Reader:
         self._origin = 0  # of the latest traceback
         self._reopening: int | None = None  # a line ahead, at which the log's opening comes again
         self._start_afresh()
+        numerics = self.numerics[source] = NonFiniteTracker()
         damage: list[Exception] = []
         data, end, done = b"", 0, 0
         for block in blocks(_until_damage(chunks, damage), self.matcher.anchors):
@@ -47,6 +50,7 @@ class Reader:
             end = base + len(block.data)
             if block.hits:
                 done = self._read_hits(block, data, base, done)
+            numerics.feed(block.data, course.lines + 1, is_last=not block.after)
             done -= len(block.data)
             course.lines += len(block.data) - len(block.data.replace(b"\n", b""))  # thrice as fast as `count`
             course.blank = course.blank and not block.data.strip(b" \t\r\n\xef\xbb\xbf")
@@ -100,6 +104,9 @@ class Reader:
         for index in range(len(parts)):
             place = Place(data, (start, end), number, parts, index)
             for clue in self._interpreter.clues(self._source, place, self._origin):
+                if "nonfinite" in clue.fields:
+                    self.numerics[self._source].note(place)
+                    continue
                 self._scopes.apply(clue, place)
                 if clue.role != "fact" or clue.marks:
                     went_on = self._tracker.reach(start, anchor, end, number)

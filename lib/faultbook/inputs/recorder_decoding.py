@@ -10,6 +10,7 @@ import resource
 import signal
 import struct
 import sys
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -75,6 +76,7 @@ class _RecorderEntry(Struct, gc=False):
     output_sizes: Shapes = ()
     output_dtypes: tuple[str, ...] = ()
     state: str = ""
+    time_discovered_completed_ns: Count | None = None
     retired: bool = False
     timeout_ms: Count | None = None
     is_p2p: bool = False
@@ -143,10 +145,13 @@ def _lane(
     gloo = _on_gloo(entries[orders[last]])
     first = max(min(orders), last - 4 * len(orders) - 64)  # numbers may have gaps, but not without bound
     indexes, finished = [0] * (last - first + 1), first - 1
+    issued_at, completed_at = array("d", bytes(8 * len(indexes))), array("d", bytes(8 * len(indexes)))
     for seq, order in orders.items():
         if seq < first:
             continue
         entry = entries[order]
+        issued_at[seq - first] = (entry.time_created_ns or 0) / 1e9
+        completed_at[seq - first] = (entry.time_discovered_completed_ns or 0) / 1e9
         key = (entry.profiling_name, entry.input_sizes, entry.output_sizes, entry.input_dtypes, entry.output_dtypes)
         index = table.get(key)
         if index is None:
@@ -160,7 +165,9 @@ def _lane(
         finished = min(seq for seq in orders if seq > finished) - 1
     kept = orders.keys() & {finished, finished + 1, *range(last - _LAST_ISSUES + 1, last + 1)}
     issues = {seq: _issue(orders[seq], entries[orders[seq]]) for seq in kept}
-    return Lane(last=last, finished=finished, first=first, issues=issues, hides_timeouts=gloo), indexes
+    lane = Lane(last=last, finished=finished, first=first, issues=issues, hides_timeouts=gloo)
+    lane.issued_at, lane.completed_at = issued_at.tobytes(), completed_at.tobytes() if any(completed_at) else b""
+    return lane, indexes
 
 
 def _add_transfers(dump: Dump, group: str, entries: list[_RecorderEntry], orders: Iterable[int]) -> None:

@@ -1,12 +1,13 @@
 """The environment that a watched job gets: the user's own, with the Flight Recorder on."""
 
+import contextlib
 import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from faultbook.inputs.watch_record import DUMPS
+from faultbook.inputs.watch_record import DUMPS, QUESTIONS
 from faultbook.reports.redaction import redacted
 from faultbook.sensitive import is_secret
 
@@ -49,6 +50,14 @@ def recorder_settings(given: Mapping[str, str], folder: Path, torch: tuple[int, 
             # A new torch prints a warning for an old name, so that is set only where it may be needed.
             settings |= dict.fromkeys(names[:1] if torch and torch >= (2, 8) else names, value)
     return settings
+
+
+def trace_settings(given: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """What makes each Python process of the job run inside/sitecustomize.py."""
+    with contextlib.suppress(OSError):
+        (folder / QUESTIONS).mkdir(exist_ok=True)
+    paths = [str(Path(__file__).resolve().with_name("inside")), given.get("PYTHONPATH", "")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "FAULTBOOK_TRACE": str(folder)}
 
 
 def without_secrets(command: Sequence[str]) -> list[str]:

@@ -53,6 +53,20 @@ def _rss_bytes(pid: int) -> int:
     return int((read(pid, "statm").split() or [b"0", b"0"])[1]) * _PAGE_BYTES
 
 
+def wakes(pid: int) -> int:
+    """How often the main thread has gone to sleep. For one that is blocked, this stands still."""
+    found = re.search(rb"\nvoluntary_ctxt_switches:\s+(\d+)", read(pid, f"task/{pid}/status", 1 << 16))
+    return int(found[1]) if found else 0
+
+
+def uses_gpu(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            return any(b"/dev/nvidia" in line or b"/dev/kfd" in line for line in maps)
+    except OSError:
+        return False
+
+
 def open_descriptors(pid: int) -> int | None:
     try:  # Linux 6.2 gives the count as the folder's size, which saves listing it
         return os.stat(f"/proc/{pid}/fd").st_size or len(os.listdir(f"/proc/{pid}/fd"))
@@ -71,6 +85,7 @@ class Member(Struct, kw_only=True):
     worker: bool  # of a DataLoader
     numbers: dict[str, int]  # the launcher's variables
     fd_limit: int | None
+    traced_to: str  # the record's folder, under `watch --trace`
 
 
 def _member(pid: int, now: Status) -> Member:
@@ -80,6 +95,8 @@ def _member(pid: int, now: Status) -> Member:
     except OSError:
         executable = os.fsdecode(command.partition(b"\0")[0])
     limit = re.search(rb"Max open files +(\d+)", read(pid, "limits"))
+    environment = read(pid, "environ", 1 << 20)
+    traced = re.search(rb"(?:^|\0)FAULTBOOK_TRACE=([^\0]+)", environment)
     return Member(
         pid=pid,
         status=now,
@@ -87,8 +104,9 @@ def _member(pid: int, now: Status) -> Member:
         program=hash(os.path.basename(b"".join(command.split(b"\0")[1:2]))),
         helper=any(_HELPERS.search(word) for word in command.split(b"\0")[:3]),
         worker=now.name == "pt_data_worker",
-        numbers={key.decode(): int(value) for key, value in _NUMBERS.findall(read(pid, "environ", 1 << 20))},
+        numbers={key.decode(): int(value) for key, value in _NUMBERS.findall(environment)},
         fd_limit=int(limit[1]) if limit else None,
+        traced_to=os.fsdecode(traced[1]) if traced else "",
     )
 
 
@@ -109,19 +127,26 @@ class Family:
         self._strangers = names
         return iter(sorted(found, key=lambda pair: (pair[1].started, pair[0])))
 
-    def refresh(self) -> bool:
+    def adopt(self, members: Mapping[int, Member]) -> None:
+        self.members |= members
+        self._due |= dict.fromkeys(members, (0, 1))
+
+    def refresh(self, everything: bool = False) -> bool:
         """Update `members`, and say whether anything but their sizes may have changed."""
         self._round += 1
         changed = False
         for pid, member in list(self.members.items()):
             due, wait = self._due[pid]
-            if self._round < due and (rss_bytes := _rss_bytes(pid)):
+            if self._round < due and not everything and (rss_bytes := _rss_bytes(pid)):
                 member.status.rss_bytes = rss_bytes
                 continue
             changed, now = True, status(pid)
             if now and now.started == member.status.started:
                 # An exec or a new limit comes mostly soon after the start, so look again ever more rarely.
-                self.members[pid], self._due[pid] = _member(pid, now), (self._round + wait, min(2 * wait, 64))
+                fresh, self._due[pid] = _member(pid, now), (self._round + wait, min(2 * wait, 64))
+                if member.numbers and not fresh.numbers:  # it is exiting, or `setproctitle` wrote over its environment
+                    fresh.numbers, fresh.python, fresh.program = member.numbers, member.python, member.program
+                self.members[pid] = fresh
             else:
                 del self.members[pid], self._due[pid]
         for pid, now in self._newcomers():

@@ -10,40 +10,60 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from faultbook.errors import FaultbookError
-from faultbook.live import environment, stalls
+from faultbook.live import environment
 from faultbook.live.journal import Journal, claim
 from faultbook.live.sampler import Sampler, host_memory_bytes
+from faultbook.live.stalls import StallOptions, StallWatch
 from faultbook.live.streams import Streams
-from faultbook.records.live import Signal, Stall, Watched
+from faultbook.records.live import KILLED_STATUS, Signal, Watched
 
 _PERIOD_S = 0.75
 _GLANCES = 10  # at /dev/shm, in each period
 _LAST_WORDS_S = 120
+_THREAD_STACK_BYTES = 8 << 20  # the default is `ulimit -s`, which may be a large part of `ulimit -v`
+_SENT_BY_KERNEL = 128
 _STOPS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _NOT_PASSED_ON = {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGTTIN, signal.SIGTTOU}
 _ELSEWHERE = {"docker", "kubectl", "nerdctl", "podman", "sbatch", "srun", "ssh"}
 
 
-def _start(command: Sequence[str], folder: Path, streams: Streams, mask: set[int]) -> subprocess.Popen[bytes]:
+def _start(
+    command: Sequence[str], given: Mapping[str, str], streams: Streams, mask: set[int]
+) -> subprocess.Popen[bytes]:
     """It keeps our stdin, our other descriptors and our process group, so the terminal treats it as without us."""
-    given = environment.inherited()
-    given |= environment.recorder_settings(given, folder, environment.torch_version(command))
+
+    def prepare() -> None:
+        streams.take_terminal()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
     try:
         return subprocess.Popen(
             command,
+            stdin=streams.stdin,
             stdout=streams.stdout,
             stderr=streams.stderr,
             env=given,
             close_fds=False,
-            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
+            preexec_fn=prepare,
         )
     except OSError as error:
         if error.errno == errno.ENOEXEC:  # a script without #!, which a shell would run
-            return _start(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]], folder, streams, mask)
+            return _start(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]], given, streams, mask)
+        raise FaultbookError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+def _run_unwatched(command: Sequence[str], mask: set[int]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        os.execvpe(command[0], list(command), environment.inherited())
+    except OSError as error:
         raise FaultbookError(f"cannot run {command[0]}: {error.strerror}") from error
 
 
@@ -69,17 +89,21 @@ def _keep_sampling(sampler: Sampler, journal: Journal, ended: threading.Event) -
 def _reached_the_job(number: int, pid: int, streams: Streams) -> bool:
     """The terminal and `kill -- -PGID` signal the job themselves, and a second Ctrl-C would cut its clean-up short."""
     time.sleep(0.05)  # Slurm and systemd go through the processes one by one
-    if not streams.also_got(number):
+    group, everyone = streams.also_got(number)
+    if not group:
         return False
     signal.sigtimedwait([number], 0)  # `timeout` signals us and then the group
-    return os.getpgid(pid) == os.getpgrp()
+    return everyone or os.getpgid(pid) == os.getpgrp()
 
 
 def _pass_signals_on(
     job: subprocess.Popen[bytes], streams: Streams, signals: set[int], note: Callable[[str], None]
 ) -> int:
     while job.poll() is None:
-        number = signal.sigwaitinfo({*signals, signal.SIGCHLD}).si_signo
+        received = signal.sigwaitinfo({*signals, signal.SIGCHLD})
+        number = received.si_signo
+        if received.si_pid == os.getpid() or (number == signal.SIGXCPU and received.si_code == _SENT_BY_KERNEL):
+            continue  # we met `ulimit -f` or `ulimit -t` ourselves, and the job did not
         if number in _STOPS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}:
             note(signal.Signals(number).name)
         if number == signal.SIGWINCH:
@@ -94,9 +118,14 @@ def _pass_signals_on(
     return job.returncode
 
 
-def _in_background(work: Callable[[], object]) -> threading.Thread:
+def _in_background(work: Callable[[], object], essential: bool = False) -> threading.Thread:
+    """Where no thread is to be had, essential work is done at once, and other work is left undone."""
     thread = threading.Thread(target=work, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:
+        if essential:
+            work()
     return thread
 
 
@@ -111,9 +140,10 @@ def _finishes(thread: threading.Thread, deadline_s: float) -> bool:
 def watch(
     command: Sequence[str],
     out: str | None,
-    stall_s: float,
-    on_stall: Callable[[Watched, Stall], None],
-    on_failure: Callable[[Watched], None],
+    trace: bool,
+    stalls: StallOptions,
+    say: Callable[[str], None],
+    on_end: Callable[[Watched], None],
 ) -> int:
     """Return the command's status. This takes over the process's signals, so it is for the command line alone.
 
@@ -135,24 +165,31 @@ def watch(
         elsewhere=Path(command[0]).name in _ELSEWHERE,
         host_memory_bytes=host_memory_bytes(),
     )
-    journal, streams, ended = Journal(state), Streams(folder), threading.Event()
+    threading.stack_size(_THREAD_STACK_BYTES)
+    threading.excepthook = lambda failed: say(f"part of the record is lost, and the job runs on: {failed.exc_value!r}")
+    journal, ended = Journal(state), threading.Event()
+    try:
+        streams = Streams(folder, command)
+    except OSError as error:
+        journal.discard()
+        say(f"the job runs unwatched: {error.strerror or error}")
+        _run_unwatched(command, mask)
     journal.save()
     journal.reserve()
+    given = environment.inherited()
+    given |= environment.recorder_settings(given, folder, environment.torch_version(command))
+    given |= environment.trace_settings(given, folder) if trace else {}
     start = time.monotonic()
 
-    def clock(at: float | None = None) -> float:
-        return round((at or time.monotonic()) - start, 3)
-
-    def last_output() -> float | None:
-        at = streams.last_output()
-        return None if at is None else max(clock(at), 0)
+    def clock() -> float:
+        return round(time.monotonic() - start, 3)
 
     def note(name: str) -> None:
         state.signals = [*state.signals[-19:], Signal(clock(), name)]
 
     sampler = Sampler(_paths(command, folder), clock)
     try:
-        job = _start(command, folder, streams, mask)
+        job = _start(command, given, streams, mask)
     except FaultbookError:
         journal.discard()
         raise
@@ -161,27 +198,40 @@ def watch(
     state.pid = job.pid
     sampler.follow(job.pid)
     sampling = _in_background(lambda: _keep_sampling(sampler, journal, ended))
-    if stall_s and not state.elsewhere:
-        _in_background(lambda: stalls.keep_watch(journal, stall_s, clock, last_output, lambda s: on_stall(state, s)))
+    stall_watch = StallWatch(stalls, journal, streams, start, ended, say)
+    _in_background(stall_watch.run)
+    ending = _in_background(lambda: stall_watch.kill_when_due(sampler.members))
+    if streams.stdin is not None:
+        _in_background(streams.pass_keys_on)
     returncode = _pass_signals_on(job, streams, signals, note)
     duration_s = clock()
     ended.set()
     while late := signal.sigtimedwait(_STOPS, 0):  # sent to the whole group, and the job was quicker than we
         note(signal.Signals(late.si_signo).name)
 
+    def drain() -> None:
+        if state.killed_at_s is not None:
+            ending.join()  # the ranks may outlive their launcher
+        streams.drain()
+        streams.restore_terminal()
+
     def finish() -> None:
-        sampling.join()
+        for thread in (sampling, drained):
+            if thread.is_alive():
+                thread.join()
         last = sampler.sample()
-        drained.join()
+        stall_watch.close()
         journal.release()
         state.returncode, state.duration_s = returncode, duration_s
         journal.add(*last)
         streams.close()
-        if returncode:
-            on_failure(journal.so_far())
+        on_end(journal.so_far())
+        stall_watch.await_commands()
 
-    drained = _in_background(streams.drain)
-    finishing = _in_background(finish)
-    if _finishes(drained, float("inf")):  # a slow reader would have held the job up just as long
-        _finishes(finishing, _LAST_WORDS_S if returncode else 10)
-    return returncode if returncode >= 0 else 128 - returncode
+    drained = _in_background(drain, essential=True)
+    finishing = _in_background(finish, essential=True)
+    killed = state.killed_at_s is not None
+    # A slow reader would have held the job up just as long, but a job that we ended must not wait for one.
+    if _finishes(drained, _LAST_WORDS_S if killed else float("inf")):
+        _finishes(finishing, _LAST_WORDS_S if returncode or killed else 10)
+    return KILLED_STATUS if killed else returncode if returncode >= 0 else 128 - returncode

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import resource
 import shutil
 import socket
 import tempfile
@@ -16,7 +17,7 @@ import msgspec
 
 from faultbook.errors import FaultbookError
 from faultbook.files import write_atomically
-from faultbook.inputs.watch_record import EARLIER, JOURNAL, PREFIX, RESERVE, read_record, summary
+from faultbook.inputs.watch_record import EARLIER, JOURNAL, PREFIX, QUESTIONS, RESERVE, read_record, summary
 from faultbook.live.series import thinned
 from faultbook.records.live import Process, Sample, Watched
 
@@ -95,15 +96,21 @@ class Journal:
         self._written: dict[int, object] = {}  # the processes as the file has them, and under 0 the state
         self._written_until_s = -1.0
         self._lock = threading.RLock()
+        self._size = 0
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]  # `ulimit -f`
+        self._most_bytes = limit // 2 if limit >= 0 else 1 << 62
 
     def reserve(self) -> None:
         """Hold back room for how the job ended, should it fill the disk."""
         with contextlib.suppress(OSError), open(self.folder / RESERVE, "wb") as file:
-            os.posix_fallocate(file.fileno(), 0, min(_RESERVE_BYTES, shutil.disk_usage(self.folder).free // 4))
+            os.posix_fallocate(
+                file.fileno(), 0, min(_RESERVE_BYTES, self._most_bytes, shutil.disk_usage(self.folder).free // 4)
+            )
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
             (self.folder / RESERVE).unlink()
+        shutil.rmtree(self.folder / QUESTIONS, ignore_errors=True)
 
     def discard(self) -> None:
         """For a job that never started."""
@@ -116,7 +123,7 @@ class Journal:
         with self._lock:
             self._samples.append(sample)
             self._processes |= {process.pid: process for process in processes}
-            if len(self._samples) > MOST_SAMPLES:
+            if len(self._samples) > MOST_SAMPLES or self._size > self._most_bytes:
                 self._compact()
             self.save()
 
@@ -125,20 +132,21 @@ class Journal:
         return msgspec.structs.replace(self.state, folder="")
 
     def _compact(self) -> None:
-        self._samples = thinned(self._samples, MOST_SAMPLES // 2)
+        self._samples = thinned(self._samples, max(min(len(self._samples), MOST_SAMPLES) // 2, 8))
         pids = {int(pid) for sample in self._samples for pid in (*sample.fds, *sample.rss_bytes)}
         self._processes = {pid: process for pid, process in self._processes.items() if pid in pids}
         with contextlib.suppress(FaultbookError):
             if self.folder.is_dir():
-                write_atomically(
-                    self.folder / JOURNAL, _lines([self._header(), *self._processes.values(), *self._samples])
-                )
+                content = _lines([self._header(), *self._processes.values(), *self._samples])
+                write_atomically(self.folder / JOURNAL, content)
+                self._size = len(content)
                 self._written, self._written_until_s = dict(self._processes), self._samples[-1].at_s
 
     def _append(self, content: bytes) -> bool:
         with contextlib.suppress(OSError), open(self.folder / JOURNAL, "ab", buffering=0) as file:
             size = file.tell()
             if file.write(content) == len(content):
+                self._size = size + len(content)
                 return True
             file.truncate(size)
         return False

@@ -22,7 +22,8 @@ class _Background:
     def __init__(self, readings: Iterable[dict[str, Any]]) -> None:
         self._latest: tuple[float, dict[str, Any]] = (0, {})
         self._asked, self._answered = threading.Event(), threading.Event()
-        threading.Thread(target=self._run, args=[readings], daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # no thread is to be had, and these figures are left out
+            threading.Thread(target=self._run, args=[readings], daemon=True).start()
 
     def _run(self, readings: Iterable[dict[str, Any]]) -> None:
         for reading in readings:
@@ -139,10 +140,14 @@ class Sampler:
         self._shm_path = "/dev/shm"
         self._shm: tuple[int, int] | None = None
         self._processes: dict[int, Process] = {}
+        self._launchers: set[int] = set()
 
     def follow(self, pid: int) -> None:
         self._family = family.Family(pid)
         self._slow = [_Background(_disks(self._paths)), _Background(_gpus())]
+
+    def members(self) -> dict[int, family.Member]:
+        return dict(self._family.members)
 
     def _stay_with(self, pid: int) -> None:
         self._memory.follow(pid)
@@ -163,6 +168,12 @@ class Sampler:
         members = self._family.members
         ranks = family.ranks_of(members)[0]
         before, self._processes = self._processes, {}
+        # Who is a rank is worked out from who is alive. As a job ends, that must not change what was known.
+        known = {pid: p.rank for pid, p in before.items() if p.rank is not None and not p.worker}
+        parents = {ancestor.pid for pid in ranks for ancestor in family.ancestors(members, pid)}
+        self._launchers = ((self._launchers & members.keys()) - parents) | (parents - ranks.keys())
+        ranks = known | ranks if ranks.keys() - known.keys() else known
+        ranks = {pid: rank for pid, rank in ranks.items() if pid not in self._launchers}
         for pid, member in members.items():
             rank = ranks.get(member.status.parent if member.worker else pid)
             self._processes[pid] = Process(

@@ -1,6 +1,8 @@
-"""Take the stacks of a launcher's ranks with py-spy, and group those that are alike."""
+"""Take the stacks of a launcher's ranks from inside or with py-spy, and group those that are alike."""
 
+import contextlib
 import json
+import linecache
 import os
 import re
 import shutil
@@ -8,37 +10,41 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
+from faultbook.diagnosis.waiting import in_loader, waiting_in
 from faultbook.errors import FaultbookError
+from faultbook.inputs.watch_record import QUESTIONS, read_trace
 from faultbook.live import family
 from faultbook.records.base import Fix
-from faultbook.records.live import Frame, Stack, StackGroup, Stacks
+from faultbook.records.live import Frame, Stack, StackGroup, Stacks, Trace
 from faultbook.workers.cgroups import text_of
 
 REFUSED = "ptrace was refused"
 _DEADLINE_S = 10
+_ANSWER_S = 3
 _COLLECTIVE = re.compile(
     r"_?(all_(reduce|gather|to_all)|barrier|broadcast|gather|monitored_barrier|recv|reduce|scatter|send)"
 )
 
 
-def _py_spy() -> str:
+def _py_spy() -> str | None:
     places = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.environ.get("PATH", "")]
-    found = shutil.which("py-spy", path=os.pathsep.join(places))
-    if not found:
-        raise FaultbookError("py-spy was not found: `pip install py-spy`")
-    return found
+    return shutil.which("py-spy", path=os.pathsep.join(places))
 
 
 def _main_thread(pid: int, *flags: str) -> list[dict[str, Any]] | str:
     """Its frames, or why there are none. The process is never paused, so one that is busy may take another try."""
-    problem = "it is running no Python code"
+    problem, py_spy = "it is running no Python code", _py_spy()
+    if not py_spy:
+        return "py-spy was not found: `pip install py-spy`"
     for _ in range(3):
-        command = [_py_spy(), "dump", "--nonblocking", "--json", "--pid", str(pid), *flags]
+        command = [py_spy, "dump", "--nonblocking", "--json", "--pid", str(pid), *flags]
         try:
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_DEADLINE_S)
             threads = json.loads(done.stdout.decode(errors="replace"))
@@ -59,12 +65,38 @@ def _main_thread(pid: int, *flags: str) -> list[dict[str, Any]] | str:
     return problem
 
 
-def _stack(pid: int) -> Stack:
-    frames = _main_thread(pid)
-    if isinstance(frames, str):
-        return Stack(pid=pid, problem=frames)
-    frames = [f for f in frames if not f["filename"].startswith("<frozen importlib")] or frames
-    return Stack(pid=pid, frames=[Frame(f["name"], f["filename"], f["line"]) for f in frames])
+def _ask_inside(members: Sequence[family.Member]) -> dict[int, Trace]:
+    """The answers of the processes that run under `watch --trace`. One that holds the GIL gives none."""
+    asked: dict[int, Path] = {}
+    answers: dict[int, Trace] = {}
+    for member in members:
+        with contextlib.suppress(OSError):
+            if member.traced_to:
+                answer = Path(member.traced_to, QUESTIONS, f"stack-{member.pid}")
+                answer.unlink(missing_ok=True)
+                answer.with_name(f"ask-{member.pid}").touch()
+                asked[member.pid] = answer
+    end = time.monotonic() + _ANSWER_S
+    while asked.keys() - answers.keys() and time.monotonic() < end:
+        time.sleep(0.05)
+        answers |= {pid: trace for pid, path in asked.items() if pid not in answers and (trace := read_trace(path))}
+    return answers
+
+
+def _stack(pid: int, answer: Trace | None) -> Stack:
+    frames = answer.places[0].frames if answer and answer.places else []
+    if not frames:
+        found = _main_thread(pid)
+        if isinstance(found, str):
+            return Stack(pid=pid, problem=found)
+        frames = [Frame(f["name"], f["filename"], f["line"]) for f in found]
+    return Stack(pid=pid, frames=[f for f in frames if not f.file.startswith("<frozen importlib")] or frames)
+
+
+def _source_line(stack: Stack) -> str:
+    """That of the innermost frame. It is not kept, since it may hold a secret."""
+    path = os.path.join(f"/proc/{stack.pid}/cwd", stack.frames[0].file)
+    return linecache.getline(path, stack.frames[0].line) if os.path.isfile(path) else ""
 
 
 def _within(stack: Stack, name: str, file: str) -> bool:
@@ -106,7 +138,7 @@ def _collective(frames: Sequence[Frame]) -> str:
 
 
 def grouped(stacks: Sequence[Stack]) -> list[StackGroup]:
-    """Smallest first. A group is odd when it is smaller than the largest, or alone in being outside a collective."""
+    """Smallest first. A group is odd when it is smaller than the largest, or when all the others wait for it."""
     alike: dict[tuple[Frame, ...], list[Stack]] = defaultdict(list)
     for stack in stacks:
         # Lightning starts its first rank and the others from paths that are spelt differently.
@@ -117,24 +149,26 @@ def grouped(stacks: Sequence[Stack]) -> list[StackGroup]:
             pids=[stack.pid for stack in same],
             frames=same[0].frames,
             collective=_collective(same[0].frames),
+            waiting="" if _collective(same[0].frames) else waiting_in(same[0].frames, _source_line(same[0])),
         )
         for same in alike.values()
     ]
-    groups.sort(key=lambda group: (len(group.pids), bool(group.collective), group.ranks))
+    groups.sort(key=lambda group: (len(group.pids), bool(group.collective or group.waiting), group.ranks))
     sizes = [len(group.pids) for group in groups]
-    outside = [group for group in groups if not group.collective]
-    if len(groups) > 1 and sizes[-1] > sizes[-2]:
+    outside = [group for group in groups if not (group.collective or group.waiting)]
+    if len(groups) > 1 and len(outside) == 1 and len(outside[0].pids) <= sum(sizes) / 2:
+        outside[0].odd = True
+    elif len(groups) > 1 and sizes[-1] > sizes[-2]:
         for group in groups[:-1]:
             group.odd = True
-    elif len(groups) > 1 and len(outside) == 1:
-        outside[0].odd = True
     return groups
 
 
 def _ways_in(refused: int) -> list[Fix]:
     scope = text_of("/proc/sys/kernel/yama/ptrace_scope")
+    inside = Fix("Start the job under `faultbook watch --trace`, which needs no ptrace.")
     if scope == "3":
-        return [Fix("Reboot with a lower `kernel.yama.ptrace_scope`: at 3 it forbids ptrace even to root.")]
+        return [inside, Fix("Reboot with a lower `kernel.yama.ptrace_scope`: at 3 it forbids ptrace even to root.")]
     fixes = []
     owner = re.search(rb"^Uid:\s+(\d+)", family.read(refused, "status"), re.MULTILINE)
     if owner and int(owner[1]) != os.geteuid():
@@ -144,11 +178,14 @@ def _ways_in(refused: int) -> list[Fix]:
     if scope not in ("", "0"):
         fixes.append(Fix("Let users read their own processes: `sudo sysctl kernel.yama.ptrace_scope=0`."))
     container = "A container needs `--cap-add SYS_PTRACE` (in Kubernetes, `securityContext.capabilities.add`)."
-    return [*fixes, Fix(container)]
+    return [*fixes, Fix(container), inside]
 
 
 def take_stacks(pid: int, workers: bool = True) -> Stacks:
-    """The stacks of the ranks that `pid` started on this node, or its own if it started none."""
+    """The stacks of the ranks that `pid` started on this node, or its own if it started none.
+
+    Without `workers`, DataLoader workers are read only for a rank that waits for them.
+    """
     if sys.platform != "linux":
         raise FaultbookError("stacks needs Linux: run it on the job's node")
     job = family.Family(pid)
@@ -157,14 +194,23 @@ def take_stacks(pid: int, workers: bool = True) -> Stacks:
     if not members:
         raise FaultbookError(f"there is no process {pid} on {socket.gethostname()}")
     pythons = [m.pid for m in members.values() if m.python and not m.helper and m.pid != os.getpid()]
-    pythons = [python for python in pythons if workers or not members[python].worker]
     if not pythons:
         raise FaultbookError(f"process {pid} ({members[pid].status.name}) runs no Python here: give the launcher's pid")
-    with ThreadPoolExecutor(8) as pool:
-        stacks = {stack.pid: stack for stack in pool.map(_stack, pythons)}
+    answers = _ask_inside([members[python] for python in pythons])
+
+    def read(pids: list[int]) -> dict[int, Stack]:
+        with ThreadPoolExecutor(8) as pool:
+            return {stack.pid: stack for stack in pool.map(_stack, pids, map(answers.get, pids))}
+
+    stacks = read([python for python in pythons if not members[python].worker])
+    loading = {stack.pid for stack in stacks.values() if workers or in_loader(stack.frames)}
+    stacks |= read([p for p in pythons if p not in stacks and (workers or members[p].status.parent in loading)])
     for stack in stacks.values():  # older versions of torch do not name their workers
         members[stack.pid].worker |= _within(stack, "_worker_loop", "data/_utils/worker.py")
     ranks, world_size = _ranks(members, stacks)
+    for trace in answers.values():
+        if trace.rank is not None and trace.pid in ranks:
+            ranks[trace.pid], world_size = trace.rank, trace.world_size
     for stack in stacks.values():
         lineage = [stack.pid, *(ancestor.pid for ancestor in family.ancestors(members, stack.pid))]
         stack.rank = next((ranks[pid] for pid in lineage if pid in ranks), None)

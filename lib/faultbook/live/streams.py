@@ -4,16 +4,30 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import termios
 import threading
+import tty
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from faultbook.inputs.watch_record import LOG
+
+_SHELL = r"(?:ba|da|z|k|tc|c|fi)?sh(?: --?[\w-]+)*"
+_INTERACTIVE_SHELL = re.compile(rf"^(?:\S*/)?{_SHELL}$|(?:^|[ /]){_SHELL} -[a-z]*i")
+
+
+def _needs_job_control(command: Sequence[str]) -> bool:
+    """An interactive shell controls its jobs through its stderr, which must then be its controlling terminal."""
+    with contextlib.suppress(OSError):
+        ours = os.tcgetpgrp(0) == os.getpgrp() and os.path.samestat(os.fstat(0), os.fstat(2))
+        return ours and bool(_INTERACTIVE_SHELL.search(" ".join(command)))
+    return False
 
 
 def _same_place() -> bool:
@@ -21,12 +35,13 @@ def _same_place() -> bool:
     return os.path.samestat(os.fstat(1), os.fstat(2))
 
 
-def _channel(like: int) -> tuple[int, int]:
+def _channel(like: int, whole_terminal: bool) -> tuple[int, int]:
     """A terminal for a terminal, since programs buffer, colour and draw by what they find."""
     if os.isatty(like):
         with contextlib.suppress(OSError, termios.error):
             settings = termios.tcgetattr(like)
-            settings[1] &= ~termios.OPOST  # the real terminal turns \n into \r\n
+            if not whole_terminal:
+                settings[1] &= ~termios.OPOST  # the real terminal turns \n into \r\n
             ours, theirs = os.openpty()
             termios.tcsetattr(theirs, termios.TCSANOW, settings)
             return ours, theirs
@@ -34,15 +49,20 @@ def _channel(like: int) -> tuple[int, int]:
 
 
 class Streams:
-    def __init__(self, folder: Path) -> None:
-        channels = {target: _channel(target) for target in ([1] if _same_place() else [1, 2])}
+    def __init__(self, folder: Path, command: Sequence[str]) -> None:
+        """Raises OSError if the relay cannot run."""
+        shell = _needs_job_control(command)
+        channels = {target: _channel(target, shell) for target in ([1] if _same_place() else [1, 2])}
         self.stdout, self.stderr = channels[1][1], channels[max(channels)][1]
         self._terminals = {target: ours for target, (ours, _) in channels.items() if os.isatty(ours)}
+        # A shell gets a whole terminal, as under `script`. Any other job keeps ours for its keys and signals.
+        self.stdin = self.stderr if shell and os.isatty(self.stderr) else None
+        self._modes = None if self.stdin is None else termios.tcgetattr(0)
         self.resize()
         self._asking = threading.Lock()
         self._control, control = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        routes = [(ours, os.dup(target)) for target, (ours, _) in channels.items()]
-        inherited = [control.fileno(), *(fd for route in routes for fd in route)]
+        routes = [(ours, os.dup(target), os.isatty(ours) and not shell) for target, (ours, _) in channels.items()]
+        inherited = [control.fileno(), *(fd for route in routes for fd in route[:2])]
         self._relay = subprocess.Popen(
             [os.path.realpath(sys.executable), "-I", "-S", "-", "output-relay"],
             stdin=subprocess.PIPE,
@@ -58,6 +78,27 @@ class Streams:
         control.close()
         for fd in set(inherited[1:]) - set(self._terminals.values()):
             os.close(fd)
+        if self.last_output() is None:
+            raise OSError("the process that passes the output on did not start")
+
+    def take_terminal(self) -> None:
+        """In the job's process, before it runs the command."""
+        if self.stdin is not None:
+            os.setsid()
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+    def pass_keys_on(self) -> None:
+        """To a job that has a whole terminal."""
+        with contextlib.suppress(OSError, termios.error):
+            tty.setraw(0, termios.TCSANOW)
+            while (keys := os.read(0, 4096)) and self._modes:
+                os.write(self._terminals[max(self._terminals)], keys)
+
+    def restore_terminal(self) -> None:
+        modes, self._modes = self._modes, None
+        with contextlib.suppress(termios.error):
+            if modes:
+                termios.tcsetattr(0, termios.TCSADRAIN, modes)
 
     def hand_over(self) -> None:
         """Close our copies of the job's ends, so that the relay sees them end when the job does."""
@@ -80,9 +121,14 @@ class Streams:
         answer: float | None = self._ask("last output")
         return answer
 
-    def also_got(self, number: int) -> bool:
-        """Whether the relay, which shares our process group, has had this signal since it was last asked."""
-        return bool(self._ask(str(number)))
+    def first_output_after(self, moment: float) -> float | None:
+        answer: float | None = self._ask(f"first output after:{moment}")
+        return answer
+
+    def also_got(self, number: int) -> tuple[bool, bool]:
+        """Whether our process group has had this signal since we last asked, and whether every process has."""
+        group, everyone = self._ask(f"signal:{number}") or (False, False)
+        return group, everyone
 
     def drain(self) -> None:
         """Wait until all that the job printed has been passed on."""

@@ -69,6 +69,9 @@ class Lane(Struct, kw_only=True):
     issues: dict[int, Issue] = {}  # only around the end, and around the first unfinished call
     # Gloo marks a call that timed out as finished.
     hides_timeouts: bool = False
+    # Seconds on its host's clock for each of `calls`, packed as doubles, with 0 for unknown. Gloo records no ends.
+    issued_at: bytes = b""
+    completed_at: bytes = b""
 
     def call(self, seq: int) -> Call | None:
         return self.calls[seq - self.first] if 0 <= seq - self.first < len(self.calls) else None

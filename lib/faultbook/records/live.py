@@ -1,10 +1,13 @@
 """What was measured on a job while it ran. `at_s` counts seconds from the job's start."""
 
+from itertools import takewhile
+
 from msgspec import Struct
 
 from faultbook.records.base import Fix, Result
 
 ENDING_S = 90  # torchrun gives the other ranks 30 s to end, and NCCL's watchdog waits 60 s for its dumps
+KILLED_STATUS = 124  # as `timeout` has it
 
 
 class Frame(Struct, frozen=True):
@@ -21,6 +24,13 @@ class Stack(Struct, kw_only=True):
     frames: list[Frame] = []
     problem: str = ""  # why there are no frames
 
+    @property
+    def fetching(self) -> list[Frame]:
+        """A DataLoader worker's own calls, or none if it is idle. A forked one has its rank's calls beneath them."""
+        own = list(takewhile(lambda frame: frame.name != "_worker_loop", self.frames))
+        idle = len(own) < len(self.frames) and (not own or own[-1].file.endswith(("queues.py", "_utils/worker.py")))
+        return [] if idle else own
+
 
 class StackGroup(Struct, kw_only=True):
     """Ranks that are at the same place."""
@@ -29,6 +39,7 @@ class StackGroup(Struct, kw_only=True):
     pids: list[int]
     frames: list[Frame]
     collective: str = ""  # the function of torch.distributed that they are in
+    waiting: str = ""  # what else they wait for other ranks in, such as "backward()" or ".item()"
     odd: bool = False
 
 
@@ -40,6 +51,22 @@ class Stacks(Result, kw_only=True, tag="stacks"):
     workers: list[Stack] = []  # DataLoader workers, each with the rank that it feeds
     unread: list[Stack] = []
     fixes: list[Fix] = []
+
+
+class TracedPlace(Struct):
+    frames: list[Frame]
+    samples: int
+
+
+class Trace(Struct, kw_only=True):
+    """Where a process's main thread was seen from inside, by `watch --trace`."""
+
+    pid: int
+    host: str
+    rank: int | None  # as torch.distributed has it
+    world_size: int | None
+    places: list[TracedPlace]  # the commonest
+    samples: int  # at all places
 
 
 class Process(Struct, kw_only=True, tag_field="kind", tag="process"):
@@ -73,7 +100,9 @@ class Stall(Struct, kw_only=True):
     until_s: float | None = None  # when output came again
     file: str
     stacks: Stacks
-    stuck: bool = False  # a later look found the same ranks at the same collective
+    stuck: bool = False  # the latest look found that the ranks had not moved since the one before
+    looks: int = 0  # 0 in a record of 0.1.0, where only ranks inside a collective counted as stuck
+    recovered: bool = False  # once output came again, the ranks that had held the job up were seen to have moved on
 
 
 class Signal(Struct):
@@ -98,6 +127,7 @@ class Watched(Result, kw_only=True, tag="watched"):
     samples: list[Sample] = []
     stalls: list[Stall] = []
     signals: list[Signal] = []
+    killed_at_s: float | None = None  # when `--kill-after` ended the job
 
     @property
     def final_stall(self) -> Stall | None:
@@ -109,4 +139,6 @@ class Watched(Result, kw_only=True, tag="watched"):
     @property
     def status(self) -> int | None:
         """The exit status, as a shell gives it."""
+        if self.killed_at_s is not None and self.returncode is not None:
+            return KILLED_STATUS
         return self.returncode if self.returncode is None or self.returncode >= 0 else 128 - self.returncode

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import takewhile
 
 from faultbook.records.live import Frame, Stack, StackGroup, Stacks
 from faultbook.units import listed, ranks_text
@@ -30,7 +29,8 @@ def _who(group: StackGroup) -> str:
 
 
 def _where(group: StackGroup) -> str:
-    inside = f"`{group.collective}`, called from " if group.collective else ""
+    call = group.collective or group.waiting
+    inside = f"`{call}`, called from " if call else ""
     return f"{_who(group)} {'is' if len(group.pids) == 1 else 'are'} in {inside}{_place(group.frames)}"
 
 
@@ -44,6 +44,8 @@ def verdict(stacks: Stacks) -> str:
         return f"No stack could be read{f': {stacks.unread[0].problem}' if stacks.unread else ''}"
     if len(stacks.groups) == 1:
         return _capital(_where(stacks.groups[0]))
+    if not odd and len(stacks.groups) == 2:
+        return _capital(", and ".join(map(_where, stacks.groups)))
     if not odd:
         return f"The ranks are at {len(stacks.groups)} different places, and none stands out"
     if len(odd) == 1:
@@ -57,8 +59,9 @@ def _banner(stacks: Stacks) -> Banner:
     if len(usual) < len(stacks.groups):
         return Banner("bad", "odd one out", verdict(stacks), f"{_capital(_where(usual[-1]))}.")
     if len(usual) == 1 and len(usual[0].pids) > 1:
-        waiting = "They wait for a rank that is not shown, or for the network." if usual[0].collective else ""
-        return Banner("neutral", "all alike", verdict(stacks), waiting)
+        waits = bool(usual[0].collective or usual[0].waiting)
+        reason = "They wait for a rank that is not shown, or for the network." * waits
+        return Banner("neutral", "all alike", verdict(stacks), reason)
     return Banner("neutral", "stacks" if usual else "not measured", verdict(stacks))
 
 
@@ -70,9 +73,7 @@ def _code(frames: Sequence[Frame], whole: bool) -> Code:
 
 
 def _doing(worker: Stack) -> str:
-    # A forked worker has its rank's calls beneath its own.
-    own = list(takewhile(lambda frame: frame.name != "_worker_loop", worker.frames))
-    return f"in {_place(own)}" if any(frame.file.endswith("_utils/fetch.py") for frame in own) else "idle"
+    return f"in {_place(worker.fetching)}" if worker.fetching else "idle"
 
 
 def _workers(workers: Sequence[Stack]) -> list[Block]:

@@ -184,9 +184,9 @@ def _picture(watched: Watched, chart: _Chart) -> Picture:
     return Picture(chart.title, draw, chart.caption, height=2.8)
 
 
-def stall_notice(watched: Watched, stall: Stall) -> str:
+def stall_notice(watched: Watched, stall: Stall, then: str) -> str:
     quiet, verdict = duration_text(stall.at_s - stall.since_s), stack_groups.verdict(stall.stacks)
-    return printable(f"no output for {quiet}; the job runs on. {verdict}. Stacks: {Path(watched.folder) / stall.file}")
+    return printable(f"no output for {quiet}; {then}. {verdict}. Stacks: {Path(watched.folder) / stall.file}")
 
 
 def _stall(watched: Watched) -> list[Block]:

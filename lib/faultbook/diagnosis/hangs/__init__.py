@@ -13,8 +13,9 @@ from faultbook.causes.catalogue import load_catalogue
 from faultbook.diagnosis.hangs import from_dumps, from_logs, report
 from faultbook.diagnosis.hangs.activity import LastWork, activity, went_on
 from faultbook.diagnosis.hangs.from_logs import named, number, quote, rank_list, rank_of, timeout_of
-from faultbook.diagnosis.hangs.standoffs import Standoff
+from faultbook.diagnosis.hangs.standoffs import Standoff, differ
 from faultbook.diagnosis.hangs.verdicts import LogContext, judge, mismatch, stuck_ranks
+from faultbook.diagnosis.stragglers import of_a_running_job
 from faultbook.records.diagnosis import Event, Finding, Unread
 from faultbook.records.dumps import MOST_RANKS, Dump
 from faultbook.records.hangs import WAITS
@@ -149,6 +150,8 @@ def _log_standoffs(events: Sequence[Event], inputs: report.HangInputs, world: in
 def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> list[Finding]:
     context = inputs.context
     recorded, logged = from_dumps.standoffs(inputs.dumps, world), _log_standoffs(events, inputs, world)
+    if inputs.dumps and not context.timed_out and of_a_running_job(inputs.dumps):
+        recorded = [standoff for standoff in recorded if differ(standoff.entered.values())]
     by_dumps, by_log = judge(recorded, context), judge(logged, context)
     if by_log and by_log.standoff.basis == "log" and not context.timed_out:  # counters are printed after any NCCL error
         by_log.confidence = "possible"

@@ -1,0 +1,120 @@
+"""Judge the figures of a job's progress lines that were NaN or infinite."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from faultbook.causes.catalogue import load_catalogue
+from faultbook.inputs.progress import Measure, NonFiniteTracker, Step, Streak
+from faultbook.records.diagnosis import Confidence, Diagnosis, Evidence, Finding
+from faultbook.units import ranks_text
+
+NONFINITE = "numerics.nonfinite"
+# Someone or something ended the job, or nothing says what did. A run that was already ruined matters more.
+_ONLY_ENDINGS = ("job.killed", "unknown")
+# fp16 starts at a scale of up to 2**32 and halves it at each overflow, with one step's grace.
+_OVERFLOWS_OF_A_START = 40
+_WORDS: dict[Measure, str] = {"loss": "The loss", "grad_norm": "The gradient norm", "loss_scale": "The loss scale"}
+
+
+class _Logged(NamedTuple):
+    source: str
+    streak: Streak
+
+
+def _is_ruin(streak: Streak) -> bool:
+    """Whether it is more than the overflows that fp16 has at its start, and now and then afterwards."""
+    first, last = streak.first, streak.last
+    if streak.measure == "loss":
+        # Lightning's bar shows a loss of NaN until the first update.
+        return (streak.after_finite or streak.count > 2) and bool(streak.count > 1 or last.number or last.epoch)
+    if streak.measure == "loss_scale":
+        return True
+    steps = max((last.number or 0) - (first.number or 0), streak.count)
+    return streak.count > 2 and steps > (5 if streak.after_finite else _OVERFLOWS_OF_A_START)
+
+
+def _when(step: Step) -> str:
+    if step.number is None:
+        return f"in epoch {step.epoch}" if step.epoch else f"on line {step.line:,}"
+    return f"at step {step.number:,}" + (f" of epoch {step.epoch}" if step.epoch.isdigit() else "")
+
+
+def _went_bad(measure: Measure, step: Step) -> str:
+    value = step.values[measure]
+    if measure == "loss_scale":
+        return f"The loss scale fell to {value:g} {_when(step)}"
+    return f"{_WORDS[measure]} became {'infinite' if abs(value) == float('inf') else 'NaN'} {_when(step)}"
+
+
+def _finding(confidence: Confidence, summary: str, source: str, measure: Measure, first: Step) -> Finding:
+    return load_catalogue()[NONFINITE].finding(
+        confidence,
+        summary,
+        evidence=[Evidence(source, first.line, first.text)],
+        details={"measure": measure, "step": first.number, "rank": first.rank},
+    )
+
+
+def _ruined(lasting: list[_Logged], ruins: list[_Logged]) -> Finding:
+    def began(each: _Logged) -> tuple[float, int]:
+        return each.streak.first.number or 0, each.streak.first.line
+
+    # In one log the order of the lines holds, where steps may be counted anew in each epoch.
+    one_log = len({each.source for each in lasting}) == 1
+    numbered = [each for each in lasting if each.streak.first.number is not None] or lasting
+    source, streak = min(lasting, key=lambda each: each.streak.first.line) if one_log else min(numbered, key=began)
+    first = streak.first
+    alike = [each.streak.first for each in lasting if each.streak.measure == streak.measure]
+    if one_log:  # ranks print in any order
+        first = min((step for step in alike if step.epoch == first.epoch), key=lambda step: step.number or 0)
+    at_once = [step for step in alike if step.number == first.number and step.rank is not None]
+    ranks = sorted({step.rank for step in at_once if step.rank is not None})
+    singled_out = first.number is not None and any(step.number != first.number for step in alike)
+    last = max(ruins, key=lambda each: (each.streak.measure == "loss", each.streak.count))
+    who = f" on {ranks_text(ranks)}" if ranks and (singled_out or len(ranks) == 1) else ""
+    summary = f"{_went_bad(streak.measure, first)}{who}, and the log shows no recovery."
+    sure = last.streak.measure == "loss" and last.streak.count > 2
+    finding = _finding("certain" if sure else "likely", summary, source, streak.measure, first)
+    if last.streak.last is not first:
+        finding.evidence.append(Evidence(last.source, last.streak.last.line, last.streak.last.text))
+    finding.details["rank"] = ranks[0] if len(ranks) == 1 else None
+    if ranks and singled_out:
+        finding.ranks, finding.hosts = ranks, sorted({step.host for step in at_once if step.host})
+        finding.notes.append("The other ranks followed later, so look first at this rank's batch at that step.")
+    if last.streak.last.values.get("loss") == 0:
+        finding.notes.append("transformers leaves NaN out of the mean that it logs, so a loss of NaN shows as 0.")
+    if not streak.after_finite and streak.measure == "loss" and (first.number or 0) <= 1:
+        finding.notes.append("It was never finite: look at the loaded weights, the inputs and the dtype.")
+    return finding
+
+
+def add_nonfinite(diagnosis: Diagnosis, logs: Mapping[str, NonFiniteTracker]) -> None:
+    lasting = [_Logged(source, streak) for source, log in logs.items() for streak in log.lasting()]
+    if ruins := [each for each in lasting if _is_ruin(each.streak)]:
+        _rank_among(diagnosis.findings, _ruined(lasting, ruins))
+        return
+    passing = [(source, *log.first_passing) for source, log in logs.items() if log.first_passing]
+    if passing and all(finding.cause != NONFINITE for finding in diagnosis.findings):
+        source, measure, step = min(passing, key=lambda each: each[2].number or 0)
+        who = "" if step.rank is None else f" on rank {step.rank}"
+        after = "" if any(each.streak.measure == measure for each in lasting) else ", and was finite again later"
+        warning = _finding("likely", f"{_went_bad(measure, step)}{who}{after}.", source, measure, step)
+        warning.ranks = [] if step.rank is None else [step.rank]
+        diagnosis.warnings.append(warning)
+
+
+def _rank_among(findings: list[Finding], found: Finding) -> None:
+    if raised := next((finding for finding in findings if finding.cause == NONFINITE), None):
+        # The exception that ended the job stays the verdict, and the progress lines say where it began.
+        raised.notes += [found.summary, *found.notes]
+        raised.evidence += [line for line in found.evidence if line not in raised.evidence]
+        raised.details = found.details | raised.details
+        raised.ranks = found.ranks or raised.ranks
+    elif not findings or findings[0].cause in _ONLY_ENDINGS:
+        if findings and findings[0].cause == "unknown":
+            found.confidence = "likely"
+        findings.insert(0, found)
+    else:
+        found.confidence = "likely"
+        findings[0].notes.append(f"Before that: {found.summary} Checkpoints from then on are of no use.")
+        findings.insert(1, found)

@@ -1,0 +1,39 @@
+"""Tell from a rank's stack whether it waits for other ranks."""
+
+import re
+from collections.abc import Sequence
+
+from faultbook.records.live import Frame
+
+BACKWARD = "backward()"
+# NCCL's calls return at once, so a rank comes to rest at the next line that needs a result from its GPU.
+_NEEDS_RESULT = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize|wait)\(")
+_FRAMEWORKS = re.compile(
+    r"(?:^|/)(?:torch/distributed/(?!checkpoint/|elastic/|launcher/|run\.py)|torch/nn/parallel/|deepspeed/comm/|horovod/)"
+)
+
+
+def in_loader(frames: Sequence[Frame]) -> bool:
+    return any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in frames)
+
+
+def waiting_in(frames: Sequence[Frame], source_line: str = "") -> str:
+    """The call that waits, or nothing. The innermost frame decides: a rank in a hook of `backward()` is at work."""
+    if not frames or in_loader(frames):
+        return ""
+    name, file = frames[0].name.rpartition(".")[2], frames[0].file
+    if "torch/autograd/" in file and name in ("backward", "_engine_run_backward", "grad"):
+        return BACKWARD
+    if needing := _NEEDS_RESULT.search(source_line):
+        return f".{needing[1]}()"
+    if "torch/cuda/" in file and name == "synchronize":
+        return ".synchronize()"
+    if file.endswith("torch/_tensor_str.py"):
+        return ".__repr__()"
+    importing = any(frame.name == "<module>" and "/torch/" in frame.file for frame in frames)
+    return f"{frames[0].name}()" if _FRAMEWORKS.search(file) and not importing and "destroy" not in name else ""
+
+
+def needs_result(call: str) -> bool:
+    """Such a call does not say which collective it waits for. `waiting_in` spells them as methods."""
+    return call.startswith(".")

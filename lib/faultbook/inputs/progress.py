@@ -1,0 +1,223 @@
+"""Read the progress lines of trainers: the step, the loss, the gradient norm and the loss scale."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Literal
+
+from msgspec import Struct
+
+from faultbook.inputs.lines import Line, split
+from faultbook.inputs.scanner import Place
+from faultbook.units import KIB
+
+Measure = Literal["loss", "grad_norm", "loss_scale"]
+
+_VALUE = r"(?:tensor\(\[?)?(?P<value>[-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|(?:nan|inf(?:inity)?)\b))"
+_NAMED = re.compile(
+    r"(?<![\w/.-])(?P<name>(?:(?:val\w*|eval\w*|test|best|min|max) )?"
+    r"[\w/.-]{0,30}?(?:loss(?:[ _]scale)?|grad(?:ient)?[ _-]?norm|gnorm)[\w/]{0,20})"
+    rf"['\"]?(?: *[:=]| is)? *['\"]?{_VALUE}"
+)
+# Names of settings, and of figures that may be NaN or infinite while training is sound.
+_NOT_TRAINING = re.compile(r"val|eval|test|best|min[ _]|max[ _]|clip|weight|coef|init|window|type|scaler")
+_WHOLE_LOSS = re.compile(r"(?:(?:train|training|total)[_/])?loss(?:_step)?")
+_STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration|num_updates|batch)s?['\"]?[ :=#\[(]{0,12}(\d{1,12})(?![\d.]*s)")
+_COUNTER = re.compile(r"(?<![\d/])(\d{1,12})/ *\d+(?: \[|\]| \(\d+%\)| +\d+:\d\d| [━╸╺])")
+_EPOCH = re.compile(r"epoch(?:\(train\))?['\"]?[ :=#\[]{0,8}['\"]?(\d+(?:\.\d+)?)")
+_SECONDS = (
+    (
+        re.compile(r"(?:(?:step|iter|batch)[_ ]time|(?<![\w ]) *time)['\"]?[ :=]+(\d+\.\d+)(?! ?ms)|([\d.]*\d) ?s/it"),
+        1.0,
+    ),
+    (re.compile(r"per iteration \(ms\): *(\d+\.\d+)|time[ :=]+(\d+(?:\.\d+)?) ?ms"), 0.001),
+)
+_RATE = re.compile(r"(\d+\.\d+) ?it/s")
+# DeepSpeed stops lowering the scale at 1. Apex and fairseq go on, and sound runs of theirs do dip below 1.
+_OVERFLOWS = (
+    (re.compile(r"attempted loss scale: [\d.]+, reducing to (\d+)|dynamic loss scale from [\d.]+ to (\d+)"), 1.0),
+    (re.compile(r"(?:reducing|setting) loss scale to:? (\d+(?:\.\d+)?(?:e-\d+)?)"), 0.01),
+)
+_COLLAPSED_SCALE = 0.01
+_LONGEST_LINE = 2000
+_GLANCE_BYTES, _TAIL_BYTES, _SMALL_BYTES = 512, 4 * KIB, 64 * KIB
+_SUSPECT = re.compile(rb"(?:nan|inf(?:inity)?)\b(?! iter)|overflow|scale to|scale\W{1,3}(?:0\.00|[\d.]+e-)")
+_PASSING_NORMS = 5  # fp16 overflows now and then, but not on this many lines in a row
+
+
+class Step(Struct, kw_only=True, gc=False):
+    """One progress line."""
+
+    line: int
+    text: str
+    writer: tuple[int | str | None, ...] = ()
+    rank: int | None = None
+    host: str | None = None
+    time: float | None = None
+    number: int | None = None
+    epoch: str = ""
+    seconds: float | None = None  # that a step takes, as the line states it
+    values: dict[Measure, float] = {}
+    bad: list[Measure] = []  # those that are not finite or, for the scale, have collapsed
+
+
+def _values(body: str) -> dict[Measure, float]:
+    values: dict[Measure, float] = {}
+    whole = False
+    for found in _NAMED.finditer(body):
+        name, value = found["name"], float(found["value"])
+        if _NOT_TRAINING.search(name):
+            continue
+        if "scale" in name:
+            values.setdefault("loss_scale", value)
+        elif "loss" not in name:
+            values.setdefault("grad_norm", value)
+        elif not whole and ((whole := bool(_WHOLE_LOSS.fullmatch(name))) or "loss" not in values):
+            values["loss"] = value
+    return values
+
+
+def _seconds(body: str) -> float | None:
+    for pattern, unit_s in _SECONDS:
+        if (found := pattern.search(body)) and (figure := found[1] or found[2]).count(".") < 2:
+            return float(figure) * unit_s
+    rate = _RATE.search(body)
+    return 1 / float(rate[1]) if rate and float(rate[1]) else None
+
+
+def step_of(number: int, line: Line, bar: str = "") -> Step | None:
+    """`bar` is the progress bar before the line: the Trainer of transformers prints its step only there."""
+    body = line.body[:_LONGEST_LINE].lower()
+    if ("loss" not in body and "norm" not in body) or body.startswith(("    ", "│", "wandb:")):
+        return None
+    values, floor = _values(body), _COLLAPSED_SCALE
+    for pattern, lowest in _OVERFLOWS:
+        if found := pattern.search(body):
+            values, floor = {"loss_scale": float(found[found.lastindex or 1])}, lowest
+    if not values:
+        return None
+    bad: list[Measure] = [name for name, value in values.items() if name != "loss_scale" and not math.isfinite(value)]
+    if 0 < values.get("loss_scale", 0) <= floor or ("loss" in values and values.get("loss_scale") == 0):
+        bad.append("loss_scale")  # on a line of its own, `loss_scale: 0` is a setting
+    if values.get("loss") == 0 and "grad_norm" in bad:  # how transformers shows a loss that is NaN
+        bad.insert(0, "loss")
+    step = _STEP.search(body) or _COUNTER.search(body) or _COUNTER.search(bar)
+    epoch = _EPOCH.search(body)
+    rank = next((rank for rank in (line.rank, line.label) if rank is not None), None)
+    if rank is None and (named := re.match(r"rank[ :=]{0,2}(\d{1,7})\b", body)):
+        rank = int(named[1])
+    return Step(
+        line=number,
+        text=line.text.strip()[:400],
+        writer=(rank, line.local_rank, line.host, line.task),
+        rank=rank,
+        host=line.host,
+        time=line.time,
+        number=int(step[1]) if step else None,
+        epoch=epoch[1] if epoch else "",
+        seconds=_seconds(body) or _seconds(bar),
+        values=values,
+        bad=bad,
+    )
+
+
+def steps_in(rows: Iterable[bytes], first_line: int = 1) -> Iterator[Step]:
+    """`rows` are a log's lines."""
+    bar = ""
+    for number, row in enumerate(rows, first_line):
+        for part in row.split(b"\r"):  # a bar that is redrawn makes one row of a whole epoch
+            for line in split(part[-_LONGEST_LINE:]):
+                if step := step_of(number, line, bar):
+                    yield step
+                elif "%|" in line.body:
+                    bar = line.body
+
+
+class Streak(Struct):
+    """One process's lines, up to its latest, in which one measure has been bad without a break."""
+
+    measure: Measure
+    first: Step
+    last: Step
+    after_finite: bool  # the measure had been good before
+    count: int = 1
+    seen_at: int = 0  # how many progress lines of the log had been read at its last one
+
+
+class NonFiniteTracker:
+    """Follows one log for figures that go bad. Of a large piece it reads the end, and more only if need be."""
+
+    def __init__(self) -> None:
+        self.first_passing: tuple[Measure, Step] | None = None  # it followed a finite one, and need not have lasted
+        self._streaks: dict[tuple[object, Measure], Streak] = {}
+        self._finite: set[Measure] = set()
+        self._writers: set[object] = set()
+        self._suspect = False
+        self._seen = 0
+        self._unfinished = b""
+
+    @property
+    def saw_bad_figures(self) -> bool:
+        return bool(self.first_passing or self._streaks)
+
+    def note(self, place: Place) -> None:
+        """The catalogue has found a bad figure on this line."""
+        self._suspect = True
+        step = None if self.first_passing else step_of(place.number, place.line)
+        if step and "loss" in step.bad:
+            before = (step_of(number, line) for number, line in islice(place.earlier(), 40))
+            if any(each and "loss" in each.values and "loss" not in each.bad for each in before):
+                self.first_passing = ("loss", step)
+
+    def feed(self, data: bytes, first_line: int, is_last: bool) -> None:
+        """The next piece of the log. Of a healthy one, this looks at a few hundred bytes."""
+        begun, self._unfinished = self._unfinished, data[-_GLANCE_BYTES:].rpartition(b"\n")[2]
+        glance = data[-(_SMALL_BYTES if is_last else _GLANCE_BYTES) :]
+        self._suspect = self._suspect or bool(_SUSPECT.search(glance.lower()))
+        if not self._suspect:
+            return
+        if len(data) > _SMALL_BYTES:
+            # Around the last loss, since a long traceback may follow it.
+            end = data.rfind(b"oss", 0 if is_last or self._streaks else -_SMALL_BYTES)
+            start = max(end - _TAIL_BYTES, 0)
+            tail = data[start : end + _GLANCE_BYTES]
+            if end < 0 or not (self._streaks or _SUSPECT.search(tail.lower())):
+                return
+            cut = re.search(rb"[\r\n]|$", tail)
+            start += cut.end() if cut else 0
+            rows = data[start : end + _GLANCE_BYTES].split(b"\n")
+            steps = list(steps_in(rows, first_line + data.count(b"\n", 0, start)))
+            if not self._began_earlier(steps):
+                self._follow(steps)
+                return
+        self._follow(steps_in((begun + data).split(b"\n"), first_line))
+
+    def _began_earlier(self, steps: list[Step]) -> bool:
+        """Whether a measure is bad on all these lines, with its first bad line yet to be found."""
+        bad = {(step.writer, measure) for step in steps for measure in step.bad}
+        good = {(step.writer, measure) for step in steps for measure in step.values if measure not in step.bad}
+        return bool(bad - good - self._streaks.keys())
+
+    def _follow(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            self._seen += 1
+            self._writers.add(step.writer)
+            for measure in step.values:
+                key = (step.writer, measure)
+                if measure not in step.bad:
+                    self._finite.add(measure)
+                    self._note_recovery(self._streaks.pop(key, None))
+                elif streak := self._streaks.get(key):
+                    streak.last, streak.count, streak.seen_at = step, streak.count + 1, self._seen
+                else:
+                    self._streaks[key] = Streak(measure, step, step, measure in self._finite, seen_at=self._seen)
+
+    def _note_recovery(self, streak: Streak | None) -> None:
+        if streak and streak.after_finite and not self.first_passing:
+            long = streak.measure == "grad_norm" and streak.count >= _PASSING_NORMS and (streak.first.number or 0) > 50
+            self.first_passing = (streak.measure, streak.first) if long or streak.measure == "loss" else None
+
+    def lasting(self) -> list[Streak]:
+        """Those that reach the log's last progress lines."""
+        return [streak for streak in self._streaks.values() if self._seen - streak.seen_at <= 3 * len(self._writers)]
