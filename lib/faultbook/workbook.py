@@ -55,6 +55,16 @@ def copy_workbook(folder: Path) -> list[str]:
     return news
 
 
+def with_own_programs(path: str) -> str:
+    """A PATH on which `torchrun` is found although no environment was activated, as under `make lab`.
+
+    The job's interpreter (FAULTBOOK_PYTHON) comes first, then what the user has activated, then this environment.
+    """
+    of_job = "" if os.environ.get("FAULTBOOK_LAUNCHER") else os.path.dirname(os.environ.get("FAULTBOOK_PYTHON", ""))
+    folders = [os.path.expanduser(of_job), *path.split(os.pathsep), os.path.dirname(sys.executable)]
+    return os.pathsep.join(dict.fromkeys(filter(None, folders)))
+
+
 def open_lab(folder: Path, arguments: Sequence[str]) -> NoReturn:
     """Become JupyterLab, showing the triage notebook."""
     if not importlib.util.find_spec("jupyterlab"):
@@ -66,4 +76,5 @@ def open_lab(folder: Path, arguments: Sequence[str]) -> NoReturn:
         options.append("--allow-root")
     # Otherwise a `python3` kernel in the user's home, which may lack faultbook, wins over this environment's.
     environment = {"JUPYTER_PREFER_ENV_PATH": "1", **os.environ}
+    environment |= {"PATH": with_own_programs(os.environ.get("PATH", os.defpath)), "PWD": os.getcwd()}
     os.execve(sys.executable, [sys.executable, "-m", "jupyterlab", *options, *arguments], environment)

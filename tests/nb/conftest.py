@@ -36,6 +36,10 @@ class Screen:
     def status(self):
         return "".join(widget.value for widget in self.widgets if isinstance(widget, ipywidgets.HTML))
 
+    def clear(self):
+        """As when another notebook is looked at, or this one is run again."""
+        self._messages.clear()
+
     def control(self, words):
         labels = ("description", "placeholder")
         return next(w for w in self.widgets if any(getattr(w, label, "").startswith(words) for label in labels))

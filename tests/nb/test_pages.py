@@ -156,9 +156,15 @@ def test_stop_ends_a_watched_job_whose_plot_is_live(screen, tmp_path):
     screen.control("torchrun").value = shlex.join(job)
     screen.control("Run and watch").click()
     until(lambda: 'alt="/dev/shm peaked' in screen.html)
+    screen.clear()
+    book = nb.Triage()  # Run All hands the job to the new page
+    book.watch()
+    assert screen.control("Run and watch").disabled
     screen.control("Stop").click()
     until(lambda: "Stopped." in screen.status)
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+    assert book.diagnosis.watched.status == 143
+    assert f"It ran from the folder {tmp_path}" in screen.text.replace("`", "")
 
 
 def test_notes_are_kept_and_an_export_replaces_only_on_request(screen, tmp_path):

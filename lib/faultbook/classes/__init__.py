@@ -34,6 +34,9 @@ class Probe(Protocol):
     @property
     def OPTIONS(self) -> Sequence[Option]: ...
 
+    def values_from_log(self, diagnosis: Diagnosis) -> Values:
+        """Options that the log proves, beyond those that an option's `fact` names."""
+
     def read(self, values: Values, place: Place, progress: Progress | None) -> Any:
         """Run a worker, and return its `Reading`. Each class has its own type of readings."""
 
@@ -74,6 +77,8 @@ class FailureClass(Struct, kw_only=True, frozen=True):
     preflight_names: Mapping[str, str] = {}  # preflight's name for an option, where it has one of that name itself
     limits: Sequence[Limit] = ()
     patterns: Callable[[], Mapping[str, str]] = dict  # what `<<name>>` stands for in its signatures' patterns
+    # What its notebook shows below the fixes, given the diagnosis and the version of torch that the probe found.
+    after_fixes: Callable[[Diagnosis, str | None], list[Block]] | None = None
 
     @property
     def folder(self) -> Path:

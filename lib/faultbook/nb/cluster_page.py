@@ -1,18 +1,22 @@
 """The preflight notebook."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from faultbook.case import Case
-from faultbook.children import Progress
+from faultbook.case import Contents
+from faultbook.children import Launcher, Place, Progress
 from faultbook.cluster import baseline as baselines
 from faultbook.cluster.merging import open_saved
-from faultbook.cluster.session import OPTIONS, preflight
+from faultbook.cluster.session import OPTIONS, preflight, reopen
+from faultbook.errors import FaultbookError
 from faultbook.files import PathLike, bundled
 from faultbook.nb import parameters
-from faultbook.nb.activity import Activity, row, show_controls, text_box
+from faultbook.nb.activity import error_line
 from faultbook.nb.measuring import MeasuringPage
-from faultbook.records.checks import Checks
+from faultbook.nb.outputs import menu, row, text_box
+from faultbook.records.checks import ALL_NODES, Checks
+from faultbook.units import moment
 from faultbook.views import results as results_view
 from faultbook.views.blocks import Block, Details, Text
 
@@ -34,55 +38,114 @@ class Preflight(MeasuringPage):
         self,
         *,
         results: PathLike | None = None,
-        launcher: str | None = None,
+        launcher: Launcher | None = None,
         python: PathLike | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(Case(), results)
-        self._launcher, self._python = parameters.setting(launcher, "LAUNCHER") or "", python
-        self._values = parameters.chosen(OPTIONS, options, {})
+        self._values = parameters.given(OPTIONS, options)
+        super().__init__()
+        self._prepare("cluster.", results, python, launcher)
+        self._baseline_menus: list[Any] = []
+        self._follow_case()
+
+    def _own_host(self, result: Checks) -> str:
+        """The notebook's machine is no node of the cluster, unless it was the only one checked."""
+        nodes = set(result.hosts) - {ALL_NODES}
+        return host if nodes == {host := super()._own_host(result)} else ALL_NODES
+
+    def _case_changed(self, before: Contents) -> None:
+        for chooser in self._baseline_menus:
+            offered = dict(chooser.options) | {name: str(path) for name, path in self._case.baselines().items()}
+            if offered != dict(chooser.options):
+                chosen = chooser.value
+                chooser.options = offered
+                chooser.value = chosen
 
     def _run(self, progress: Progress) -> None:
-        self._saved = None
-        self._take(preflight(launcher=self._launcher, python=self._python, progress=progress, **self._values))
+        with self._changing():
+            incident, self._saved = self._held.card.id, None
+        place = Place.chosen(self._python, self._launcher)
+        result = preflight(launcher=place.launcher, python=place.python, progress=progress, **self._values)
+        with self._changing():
+            self._take(result, incident)
 
     def measure(self) -> None:
         """Run it, or open the saved results: the verdict, nodes by checks, the links and the outliers."""
 
+        def first(progress: Progress) -> None:
+            try:
+                with self._changing():
+                    self._checks = None
+                    if self._saved:
+                        return self._take_saved(reopen(self._saved, **self._values))
+                return self._run(progress)
+            except FaultbookError as error:
+                self._fail(error)
+                raise
+
         def again(progress: Progress) -> None:
-            self._launcher = box.value.strip()
-            self._run(progress)
-            self._redraw()
+            try:
+                self._use_launcher(box.value)
+                self._run(progress)
+            except FaultbookError as error:
+                self._fail(FaultbookError(f"nothing was measured: {error}"))
+                raise
 
         def view() -> list[Block]:
             if not self._checks:
-                return []
-            page = [*self._unsaved_note(), *results_view.blocks(self._checks)]
+                said_above = self._problem and activity.status.value
+                return [Text("Nothing was measured.")] if said_above else self._no_result("Run again")
+            page = [*self._case_notes(), *results_view.blocks(self._checks)]
+            if self._filed[0] != self._held.card.id:
+                page.insert(0, Text("Another incident was opened after this ran. Run it again to add it to that one."))
             if self._saved:
                 return [Text(f"Saved in {self._saved}.", muted=True), *page]
-            return page if self._launcher else [*page, _example()]
+            return page if self._launcher_text() else [*page, example]
 
-        box = text_box("A launcher, such as: torchrun --nproc-per-node 8. Empty: this machine.", self._launcher)
-        activity = Activity("Run again", again)
-        show_controls(row(box, activity.buttons), activity.status)
-        if self._saved:
-            self._take(open_saved(self._saved, self._values.get("expect")))
-            self._show("measure", view)
-        else:
-            self._show_after("measure", "Checking", self._run, view)
+        example = _example()
+        box = text_box("A launcher, such as: torchrun --nproc-per-node 8. Empty: this machine.", self._launcher_text())
+        activity = self._activity("Run again", again)
+        self._controls(row(box, activity.buttons), activity.status)
+        self._show_after("Checking", first, view, lambda: self._checks)
+
+    def keep_baseline(self, name: str) -> None:
+        """Keep the result in the case under this name, for `compare`. It stays whichever incident is open."""
+        with self._changing():
+            self._case.keep_baseline(name, self.result)
 
     def compare(self, baseline: PathLike | None = None) -> None:
-        """What changed since a saved run (FAULTBOOK_BASELINE)."""
-        named = parameters.setting(baseline, "BASELINE")
-        before: Checks | None = open_saved(parameters.located(named)) if named else None
+        """What changed since a baseline (FAULTBOOK_BASELINE): one that was kept by name, or a saved run."""
+        named, kept = parameters.path(baseline, "BASELINE"), self._case.baselines()
+        chooser, name_box = menu(), text_box("A name for this run, such as: before the driver update")
+        offered = {"No baseline": ""} | {name: str(path) for name, path in kept.items()}
+        chooser.options = offered | ({named: named} if named and named not in offered else {})
+        chooser.value = offered.get(named, named) if named else ""
+        self._baseline_menus.append(chooser)
+
+        def keep(_: Progress) -> list[Block]:
+            self.keep_baseline(name := name_box.value.strip())
+            return [Text(f"Kept as `{name}`. Choose it in the menu after a later run, or give it as `baseline`.")]
+
+        def changed(_: object) -> None:
+            with contextlib.suppress(FaultbookError), self._changing():
+                pass
 
         def view() -> list[Block]:
-            if before and self._checks:
-                return results_view.blocks(baselines.compare(self._checks, before))
-            return [Text("There is nothing to compare: name a baseline, and run the cell above.", muted=True)]
+            if not chooser.value:
+                return [Text("There is nothing to compare: keep a run as a baseline, or name one.", muted=True)]
+            try:
+                before = open_saved(chooser.value)
+                compared = results_view.blocks(baselines.compare(self.result, before))
+            except FaultbookError as error:
+                return [error_line(error)]
+            return [Text(f"Against `{chooser.label}`, measured at {moment(before.created)}.", muted=True), *compared]
 
-        self._show("compare", view)
+        chooser.observe(changed, "value")
+        activity = self._activity("Keep as a baseline", keep)
+        self._controls(row(chooser, name_box, activity.buttons), activity.status)
+        self._show_after("Comparing", lambda _: open_saved(chooser.value) if chooser.value else None, view)
 
     def gate(self, require: str | Sequence[str] | None = None) -> None:
         """Fail if a check failed, or if a class in `require` (FAULTBOOK_REQUIRE) was not measured."""
-        self._insist(parameters.required(require))
+        required = parameters.required(require)
+        self._show_gate(lambda: self._gate_passes(required))

@@ -37,6 +37,6 @@ class Postmortem(Result, kw_only=True, tag="postmortem"):
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
-        from faultbook.views import bundles, results
+        from faultbook.views import results
 
-        display(*bundles.split(results.blocks(self)), raw=True)
+        display(*results.as_outputs(results.blocks(self)), raw=True)

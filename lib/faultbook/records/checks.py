@@ -23,6 +23,8 @@ class Check(Struct, kw_only=True):
     fixes: list[Fix] = []
     # Its class counts as measured without it: the GPU copy of the shm probe, on a machine with no GPU.
     optional: bool = False
+    # A check that no probe made: a user's own, from a notebook's cell, or another tool's, read from a file.
+    added_from: Literal["", "cell", "file"] = ""
 
     @property
     def is_joint(self) -> bool:
@@ -43,6 +45,13 @@ class Checks(Result, kw_only=True, tag="checks"):
     @property
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(check.host for check in self.checks))
+
+    @property
+    def probed_hosts(self) -> list[str]:
+        """Where the probe itself ran."""
+        of_files = {check.host for check in self.checks if check.added_from == "file"}
+        probed = list(dict.fromkeys(check.host for check in self.checks if not check.added_from))
+        return [host for host in probed if host not in of_files] or probed
 
     def of_class(self, name: str) -> list[Check]:
         return [check for check in self.checks if check.id.startswith(class_named(name).check_prefix)]

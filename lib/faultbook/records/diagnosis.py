@@ -1,6 +1,7 @@
 """What the logs say about the job, at the time that it ran."""
 
 import re
+from collections.abc import Collection
 from typing import Any, Literal, TypedDict
 
 from msgspec import Struct
@@ -23,6 +24,7 @@ Outcome = Literal["failed", "finished", "no_end"]
 Action = Literal["requeue", "exclude_hosts", "fix_first", "investigate"]
 # Events that were stored without a kind have it as the first part of their signature's id.
 _STORED_KINDS: dict[str, Kind] = {"collective": "hang", "launcher": "launcher", "exit": "exit", "python": "python"}
+_ANY_MACHINE = re.compile(r"localhost(?:\.\w+)?|127(?:\.\d+){3}|::1|0\.0\.0\.0", re.IGNORECASE)
 LIBRARY_FRAME = re.compile(r"(?:site|dist)-packages|[/\\]lib[/\\]python\d|<frozen ")  # not the user's own code
 
 
@@ -155,3 +157,13 @@ class Diagnosis(Result, kw_only=True, tag="diagnosis"):
         """Every host that the findings, the events or the watcher name."""
         named = {host for finding in self.findings for host in finding.hosts} | {event.host for event in self.events}
         return sorted(host for host in {*named, self.watched.host if self.watched else None} if host)
+
+    @property
+    def named_hosts(self) -> list[str]:
+        """Without `localhost` and its addresses, which every machine calls itself."""
+        return [host for host in self.hosts if not _ANY_MACHINE.fullmatch(host)]
+
+    def ran_on(self, hosts: Collection[str]) -> bool | None:
+        """Whether the job ran on one of these, or None if the logs do not say. `node1` is also `node1.cluster`."""
+        pairs = [(ours.lower(), theirs.lower()) for ours in self.named_hosts for theirs in hosts]
+        return any(f"{a}.".startswith(f"{b}.") or f"{b}.".startswith(f"{a}.") for a, b in pairs) if pairs else None

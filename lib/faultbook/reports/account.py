@@ -1,7 +1,7 @@
 """Join a diagnosis, measurements and notes into one account."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from faultbook.children import Progress
@@ -32,7 +32,7 @@ def _probes(material: Material) -> list[Checks]:
     results = sorted((r for r in material.results if isinstance(r, Checks)), key=lambda result: result.created)
     subjects: dict[object, list[Checks]] = {}
     for result in results:
-        subjects.setdefault((result.probe, str(result.options.get("path")), *result.hosts), []).append(result)
+        subjects.setdefault((result.probe, str(result.options.get("path")), *result.probed_hosts), []).append(result)
     kept = {id(result) for runs in subjects.values() for result in _telling(runs)}
     return [result for result in results if id(result) in kept]
 
@@ -44,7 +44,9 @@ def assemble(
         raise FaultbookError("aliasing hosts is a part of redaction, which was turned off")
     diagnosis, probes = material.diagnosis, _probes(material)
     causes = [finding.cause for finding in diagnosis.findings] if diagnosis else []
-    drills = {d.name: d for d in material.results if isinstance(d, Drill) and (not diagnosis or d.cause in causes)}
+    drills = {
+        (d.name, d.edited): d for d in material.results if isinstance(d, Drill) and (not diagnosis or d.cause in causes)
+    }
     report = Postmortem(
         notes=notes.over(material.notes),
         diagnosis=diagnosis,
@@ -52,7 +54,10 @@ def assemble(
         drills=list(drills.values()),
         stacks=[result for result in material.results if isinstance(result, Stacks)],
         ruled_out=coverage.ruled_out(diagnosis, probes),
-        not_measured=coverage.not_measured(diagnosis, probes),
+        not_measured=[
+            *(f"A file of the case was left out: {sentence}." for sentence in material.damaged),
+            *coverage.not_measured(diagnosis, probes),
+        ],
         limits=coverage.limits(probes),
     )
     if redact:
@@ -70,8 +75,14 @@ def export(report: Postmortem, out: PathLike, force: bool) -> Path:
 
 
 def as_notes(title: str, notes: str, actions: str | Sequence[str]) -> Notes:
-    lines = actions.splitlines() if isinstance(actions, str) else actions
-    return Notes(title=str(title), text=str(notes), actions=[str(line).strip() for line in lines if str(line).strip()])
+    if not isinstance(actions, Iterable | None):
+        raise FaultbookError(f"actions must be text or a list of lines, not {actions!r}")
+    lines = actions.splitlines() if isinstance(actions, str) else actions or ()
+    return Notes(
+        title=str(title or ""),
+        text=str(notes or ""),
+        actions=[str(line).strip() for line in lines if str(line).strip()],
+    )
 
 
 def postmortem(

@@ -21,7 +21,7 @@ def _by_class(probes: Sequence[Checks]) -> dict[str, list[Check]]:
 
 def ruled_out(diagnosis: Diagnosis | None, probes: Sequence[Checks]) -> list[str]:
     """A class that never failed a check and that the log does not blame. A pass after a fix rules nothing out."""
-    findings, job_hosts = (diagnosis.findings, set(diagnosis.hosts)) if diagnosis else ([], set())
+    findings = [*diagnosis.findings, *diagnosis.warnings] if diagnosis else []
     lines = []
     for hang in (finding.hang for finding in findings[:1]):
         if hang and hang.explaining_bytes_per_s:
@@ -29,9 +29,9 @@ def ruled_out(diagnosis: Diagnosis | None, probes: Sequence[Checks]) -> list[str
     for name, checks in _by_class(probes).items():
         deciding = [check for check in checks if not (check.optional and check.status == "not_measured")]
         blamed = any(finding.notebook == class_named(name).notebook for finding in findings)
-        elsewhere = job_hosts and not job_hosts & {check.host for check in checks}
-        if deciding and all(check.status == "pass" for check in deciding) and not blamed and not elsewhere:
-            proviso = "" if job_hosts else ", if the job ran there"
+        ran_there = diagnosis.ran_on({check.host for check in checks if not check.added_from}) if diagnosis else None
+        if deciding and all(check.status == "pass" for check in deciding) and not blamed and ran_there is not False:
+            proviso = "" if ran_there else ", if the job ran there"
             lines.append(f"Class `{name}`: its checks passed on {_on(checks)} when they ran{proviso}.")
     return lines
 
@@ -41,8 +41,8 @@ def not_measured(diagnosis: Diagnosis | None, probes: Sequence[Checks]) -> list[
     if unprobed := [f"`{name}`" for name, checks in classes.items() if not checks]:
         lines.append(f"No probe was run for {', '.join(unprobed)}.")
     probed_hosts = {check.host for checks in classes.values() for check in checks}
-    if diagnosis and diagnosis.hosts and probed_hosts and not probed_hosts & set(diagnosis.hosts):
-        lines.append(f"No probe ran where the job did ({', '.join(diagnosis.hosts[:_MOST_HOSTS])}).")
+    if diagnosis and diagnosis.ran_on(probed_hosts) is False:
+        lines.append(f"No probe ran where the job did ({', '.join(diagnosis.named_hosts[:_MOST_HOSTS])}).")
     latest = {(check.id, check.host): check for checks in classes.values() for check in checks}
     gaps: dict[str, list[Check]] = {}
     for check in latest.values():

@@ -9,7 +9,7 @@ from typing import Any
 
 from faultbook.errors import FaultbookError
 from faultbook.records.account import Postmortem
-from faultbook.views import account, bundles, html, markdown
+from faultbook.views import account, html, markdown, results
 from faultbook.views.blocks import Details, Text, printable
 
 ISSUE_CHARACTERS = 65_000  # GitHub refuses a body above 65,536
@@ -47,7 +47,7 @@ def _markdown(report: Postmortem) -> str:
 
 
 def _notebook(report: Postmortem) -> str:
-    """The outputs are those of running the cells: both go through `bundles.split`."""
+    """The outputs are those of running the cells: both go through `results.as_outputs`."""
 
     def cell(number: int, source: str, outputs: list[dict[str, str]], **metadata: Any) -> dict[str, Any]:
         shown = [{"output_type": "display_data", "data": data, "metadata": {}} for data in outputs]
@@ -58,7 +58,7 @@ def _notebook(report: Postmortem) -> str:
     data = json.dumps(report.to_dict(), separators=(",", ":")).replace("<", "\\u003c")
     cells = [
         cell(1, _DATA_CELL.format(data=data), [], jupyter={"source_hidden": True}),
-        cell(2, "incident", bundles.split(account.blocks(report))),
+        cell(2, "incident", results.as_outputs(account.blocks(report))),
     ]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     metadata = {"kernelspec": kernel, "language_info": {"name": "python"}}

@@ -63,6 +63,7 @@ class Material(Struct):
     notes: Notes = field(default_factory=Notes)
     removed: dict[str, int] = {}  # by the redaction of a postmortem that is being reused
     logs: LogsBehind = field(default_factory=LogsBehind)
+    damaged: list[str] = []  # a sentence for each file of a case that could not be read
 
     @property
     def diagnosis(self) -> Diagnosis | None:
@@ -76,8 +77,9 @@ class Material(Struct):
             self.results.append(result)
 
     def add_case(self, case: Case) -> None:
-        self.results += filter(None, [case.diagnosis(), *case.results()])
-        self.notes = case.notes().over(self.notes)
+        held = case.read()
+        self.results += filter(None, [held.diagnosis, *held.results.values()])
+        self.notes, self.damaged = held.notes.over(self.notes), self.damaged + held.damaged
 
 
 def _export(path: Path) -> Result | None:
@@ -96,12 +98,13 @@ def _export(path: Path) -> Result | None:
 
 def _joined(diagnoses: Sequence[Diagnosis]) -> Diagnosis:
     """The first that shows a failure leads, and what the others add follows it."""
-    lead, *others = sorted(diagnoses, key=lambda diagnosis: not diagnosis.findings)
+    lead, *others = sorted(diagnoses, key=lambda diagnosis: (not diagnosis.findings, diagnosis.outcome == "finished"))
     for other in others:
         known = [finding.identity for finding in lead.findings]
         lead = structs.replace(
             lead,
             findings=lead.findings + [finding for finding in other.findings if finding.identity not in known],
+            warnings=lead.warnings + [warning for warning in other.warnings if warning not in lead.warnings],
             sources=lead.sources + [source for source in other.sources if source not in lead.sources],
             unread=lead.unread + [item for item in other.unread if item not in lead.unread],
             watched=lead.watched or other.watched,
@@ -148,7 +151,7 @@ def gather(paths: Sequence[PathLike], progress: Progress | None) -> Material:
         material.logs.heard.update(source.name for source in diagnosis.sources if is_piped)
         material.results.insert(0, diagnosis)
     if not material.results:
-        raise FaultbookError(f"{paths[0]} holds no diagnosis or result yet")
+        raise FaultbookError(": ".join([f"{paths[0]} holds no diagnosis or result yet", *material.damaged[:1]]))
     if diagnoses := [result for result in material.results if isinstance(result, Diagnosis)]:
         material.results = [_joined(diagnoses), *(r for r in material.results if not isinstance(r, Diagnosis))]
     return material

@@ -67,9 +67,15 @@ def nodes_by_checks(grid: Grid) -> Picture:
     return Picture(title, draw, caption, height=2.3 + 0.25 * len(shown))
 
 
+def _short_name(host: str) -> str:
+    """Long names differ in their first part, as in `ip-10-0-3-17.us-west-2.compute.internal`, or at its end."""
+    name = printable(host if len(host) <= 26 else host.partition(".")[0])
+    return name if len(name) <= 26 else f"{name[:9]}...{name[-14:]}"
+
+
 def _row_label(hosts: list[str]) -> str:
-    first = printable(hosts[0] if len(hosts[0]) <= 26 else f"...{hosts[0][-23:]}")
-    if len(listed := printable(", ".join(hosts))) <= 26:
+    first = _short_name(hosts[0])
+    if len(listed := ", ".join(map(_short_name, hosts))) <= 26:
         return listed
     return first if len(hosts) == 1 else f"{first} and {len(hosts) - 1:,} more"
 

@@ -113,9 +113,13 @@ def _block(block: b.Block) -> str:
             head = f'<summary style="cursor: pointer">{_prose(summary)}</summary>'
             return f'<details style="margin: 6px 0">{head}{"".join(map(_block, inner))}</details>'
         case b.Picture():
-            data, alt = base64.b64encode(figures.png(block)).decode(), escape(b.printable(block.title))
-            image = f'<img src="data:image/png;base64,{data}" alt="{alt}" style="max-width: 100%; margin-top: 8px">'
-            return f"<div>{image}</div>" + (_block(b.Text(block.caption, muted=True)) if block.caption else "")
+            caption = _block(b.Text(block.caption, muted=True)) if block.caption else ""
+            return image(figures.png(block), block.title) + caption
+
+
+def image(png: bytes, title: str) -> str:
+    data, alt = base64.b64encode(png).decode(), escape(b.printable(title))
+    return f'<div><img src="data:image/png;base64,{data}" alt="{alt}" style="max-width: 100%; margin-top: 8px"></div>'
 
 
 def render(blocks: Iterable[b.Block]) -> str:

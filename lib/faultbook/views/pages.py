@@ -1,17 +1,24 @@
-"""Parts that the notebooks share, and those of the triage notebook."""
+"""The outputs of the notebooks."""
 
 import textwrap
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
-from faultbook.records.checks import Checks
-from faultbook.records.diagnosis import Diagnosis, Event
+from msgspec import structs
+
+from faultbook.case import Contents
+from faultbook.classes import FailureClass, all_classes
+from faultbook.probes import with_measured_sizes
+from faultbook.records.account import Notes
+from faultbook.records.checks import WORST_FIRST, Check, Checks
+from faultbook.records.diagnosis import Diagnosis, Event, Finding
 from faultbook.records.hangs import WAITS
-from faultbook.units import duration_text, listed, moment, ranks_text, size_text
+from faultbook.units import counted, duration_text, listed, moment, ranks_text, size_text
 from faultbook.views import checks as checks_view
 from faultbook.views import diagnosis as diagnosis_view
 from faultbook.views import timeline, watched
-from faultbook.views.blocks import Block, Code, Heading, Link, Table, Text
+from faultbook.views.blocks import Badge, Banner, Block, Code, Details, Heading, Link, Table, Text
 
 
 def inputs(diagnosis: Diagnosis) -> str:
@@ -19,11 +26,59 @@ def inputs(diagnosis: Diagnosis) -> str:
     return f"{listed([source.name for source in diagnosis.sources]) or 'no log'} ({size})"
 
 
-def origin(diagnosis: Diagnosis, example: str | None, remark: str) -> list[Block]:
+def origin(diagnosis: Diagnosis, example: str | None, name: str) -> list[Block]:
     if example:
         return [Text(f"THIS IS AN EXAMPLE, until `00_triage` is given a log. {example}")]
     unread = f" {len(diagnosis.unread):,} not read: see the evidence." if diagnosis.unread else ""
-    return [Text(f"Read {inputs(diagnosis)} at {moment(diagnosis.created)}.{unread} {remark}", muted=True)]
+    called = f" This incident is called `{name}`." if name else ""
+    return [Text(f"Read {inputs(diagnosis)} at {moment(diagnosis.created)}.{unread}{called}", muted=True)]
+
+
+def _what_happened(held: Contents) -> str:
+    if not held.diagnosis:
+        return "Work without a log"
+    endings = {"finished": "The job finished", "no_end": "A log with no end", "failed": "The job failed"}
+    return next(
+        (finding.title or finding.cause for finding in held.diagnosis.findings), endings[held.diagnosis.outcome]
+    )
+
+
+def _work_done(held: Contents) -> str:
+    done = [counted(len(held.results), "result")] * bool(held.results) + ["notes"] * (held.notes != Notes())
+    return " and ".join(done + [counted(len(held.damaged), "damaged file")] * bool(held.damaged))
+
+
+def _log_names(held: Contents) -> str:
+    return listed([PurePath(source.name).name for source in held.diagnosis.sources], 2) if held.diagnosis else ""
+
+
+def incident_label(held: Contents) -> str:
+    when = moment(held.diagnosis.created) if held.diagnosis else ""
+    parts = [held.card.name or held.notes.title or _what_happened(held), _log_names(held), when, _work_done(held)]
+    return ", ".join(filter(None, parts))
+
+
+def incidents(every: Sequence[Contents]) -> list[Block]:
+    rows: list[list[str | Badge]] = [
+        [
+            Badge("neutral", "open") if held.is_open else "",
+            held.card.name or f"`{held.card.id}`",
+            held.notes.title or _what_happened(held),
+            _log_names(held),
+            _work_done(held),
+        ]
+        for held in every
+    ]
+    if not rows:
+        return [Text("The case holds no incident yet.", muted=True)]
+    return [Table(["", "Incident", "What happened", "Logs", "With"], rows)]
+
+
+def kept_note(held: Contents) -> Text:
+    before = held.card.name or held.notes.title or _what_happened(held)
+    return Text(
+        f"The incident before this one ({before}) is kept, with its {_work_done(held)}. Reopen it under Incidents."
+    )
 
 
 def verdict(diagnosis: Diagnosis, here: str = "") -> list[Block]:
@@ -43,9 +98,18 @@ def events(diagnosis: Diagnosis) -> list[Block]:
     ]
 
 
-def watched_run(diagnosis: Diagnosis) -> list[Block]:
+def fixes(diagnosis: Diagnosis) -> list[Block]:
+    if diagnosis.findings:
+        return diagnosis_view.advice(diagnosis.findings[0])
+    if diagnosis.outcome == "finished" and not diagnosis.warnings:
+        return [Text("There is nothing to fix.")]
+    return [Text("The log names no cause to fix. The verdict above says what to do next.")]
+
+
+def watched_run(diagnosis: Diagnosis, folder: str | None = None) -> list[Block]:
     run = watched.blocks(diagnosis.watched) if diagnosis.watched else []
-    return [*verdict(diagnosis), Heading("The run"), *run]
+    where = [Text(f"It ran from the folder `{folder}`.", muted=True)] if folder else []
+    return [*verdict(diagnosis), Heading("The run"), *where, *run]
 
 
 def versions_text(versions: dict[str, str]) -> str:
@@ -59,6 +123,15 @@ def job_facts(diagnosis: Diagnosis) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in facts.items())
 
 
+def outcome_text(diagnosis: Diagnosis) -> str:
+    words = {
+        "failed": "The job failed.",
+        "finished": "The job finished.",
+        "no_end": "The logs do not show how it ended.",
+    }
+    return f"{words[diagnosis.outcome]} {diagnosis.outcome_reason}".strip()
+
+
 def summary(diagnosis: Diagnosis, checks: Checks | None, is_example: bool) -> list[Block]:
     rows = [("Logs", "An example: " * is_example + inputs(diagnosis)), ("Job", job_facts(diagnosis))]
     questions = [f"{item.source} was not read." for item in diagnosis.unread[:3]]
@@ -68,6 +141,9 @@ def summary(diagnosis: Diagnosis, checks: Checks | None, is_example: bool) -> li
         )
         rows.append(("Finding", f"`{finding.cause}`, {finding.confidence}{where}"))
         questions += [] if finding.confidence == "certain" else ["The log does not prove the cause."]
+    if not diagnosis.findings:
+        rows.append(("Outcome", outcome_text(diagnosis)))
+    rows.append(("Warnings", ", ".join(f"`{warning.cause}`" for warning in diagnosis.warnings)))
     if checks:
         rows.append(("Measured", f"{checks_view.banner(checks.checks).title} ({moment(checks.created)})"))
         gaps = dict.fromkeys(f"`{check.id}`" for check in checks.checks if check.status == "not_measured")
@@ -93,3 +169,93 @@ def first_events(diagnosis: Diagnosis, most: int = 8) -> list[Block]:
         role = "decides" if decides else "waited" if first.cause in WAITS else first.role
         rows.append([clock or "not given", ranks_text(ranks, 3) if ranks else "", role, line, f"`{text}`"])
     return [Table(["Time", "Who", "Role", "Line", "Text"], rows)] if rows else []
+
+
+def _findings_of(kind: FailureClass, diagnosis: Diagnosis) -> list[Finding]:
+    return [finding for finding in (*diagnosis.findings, *diagnosis.warnings) if finding.notebook == kind.notebook]
+
+
+def log_pictures(diagnosis: Diagnosis) -> list[Block]:
+    """Those of every class that has a finding."""
+    blamed = [kind for kind in all_classes().values() if _findings_of(kind, diagnosis)]
+    return [block for kind in blamed for block in kind.plots().from_log(diagnosis)]
+
+
+def with_sizes(diagnosis: Diagnosis, checks: Sequence[Check]) -> Diagnosis:
+    """The log's fixes take the sizes that a probe computed, so that a page gives one size."""
+    findings = [structs.replace(each, fixes=with_measured_sizes(each.fixes, checks)) for each in diagnosis.findings]
+    return structs.replace(diagnosis, findings=findings)
+
+
+def class_verdict(kind: FailureClass, diagnosis: Diagnosis, result: Checks | None) -> list[Block]:
+    checks = result.checks if result else []
+    page = verdict(with_sizes(diagnosis, checks), kind.notebook)
+    if diagnosis.findings and diagnosis.findings[0].notebook != kind.notebook:
+        page.insert(0, Text("This job's first cause does not belong to this notebook. The probe below still runs."))
+    failing = [check for check in checks if check.added_from == "cell" and check.status == "fail"]
+    return page + [Banner("bad", "fail", f"Your check `{check.id}`", check.summary) for check in failing]
+
+
+def class_evidence(kind: FailureClass, diagnosis: Diagnosis) -> list[Block]:
+    run = watched.pictures(diagnosis.watched, kind.name) if diagnosis.watched else []
+    if not _findings_of(kind, diagnosis):
+        return [Text("The log shows nothing of this class.", muted=True), *run]
+    return [*kind.plots().from_log(diagnosis), *run, *diagnosis_view.evidence(structs.replace(diagnosis, watched=None))]
+
+
+def _whose(result: Checks, diagnosis: Diagnosis | None, saved: object) -> Text:
+    """A log describes the job then and a probe a machine now, so say how the two relate."""
+    when = f"{listed(result.probed_hosts)} at {moment(result.created)}"
+    text = f"Saved in {saved}: measured on {when}." if saved else f"Measured on {when}."
+    if diagnosis and diagnosis.ran_on(result.probed_hosts) is False:
+        there = listed(diagnosis.named_hosts)
+        return Text(f"{text} THE JOB RAN ELSEWHERE, on {there}: set `launcher` or `results` to measure there.")
+    if diagnosis and not diagnosis.named_hosts:
+        text += " The log names no host: this speaks for the job only if it ran here, in the same container."
+    return Text(text, muted=True)
+
+
+def measured(
+    result: Checks, diagnosis: Diagnosis, is_example: bool, saved: object, from_log: Mapping[str, str]
+) -> list[Block]:
+    """`from_log` has the options whose values the log gave."""
+    page: list[Block] = [_whose(result, None if is_example else diagnosis, saved)]
+    if from_log:
+        said = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in from_log.items())
+        page.append(Text(f"From the log: {said}.", muted=True))
+    hosts = result.probed_hosts
+    if len(hosts) > 1:
+        page += [checks_view.banner(result.checks), Text(f"The worst of the {len(hosts):,} hosts:")]
+        of_hosts = [check for check in result.checks if check.host in hosts and not check.added_from]
+        others = set(hosts) - {min(of_hosts, key=lambda check: WORST_FIRST.index(check.status)).host}
+        result = structs.replace(result, checks=[c for c in result.checks if c.added_from or c.host not in others])
+    return page + checks_view.blocks(result, diagnosis)
+
+
+def from_files(kind: FailureClass, result: Checks | None, read: list[Check]) -> list[Block]:
+    """Another tool's measurements. They are a part of `result`, if there is one."""
+    if result and (joined := [check for check in result.checks if check.added_from == "file"]):
+        return [checks_view.table(joined), Text("They are in the plots, the verdict and the gate above.", muted=True)]
+    if not read:
+        return [Text("No nccl-tests output was named for this incident.", muted=True)]
+    return [checks_view.table(read), *kind.plots().from_probe(read, None)]
+
+
+def class_fixes(
+    kind: FailureClass, diagnosis: Diagnosis, result: Checks | None, causes: Sequence[Finding]
+) -> list[Block]:
+    """`causes` carries the catalogue's advice for each cause of the class."""
+
+    def advice(finding: Finding) -> list[Block]:
+        sized = with_measured_sizes(finding.fixes, result.checks if result else [])
+        return diagnosis_view.advice(structs.replace(finding, fixes=sized))
+
+    own = _findings_of(kind, diagnosis)[:1]
+    page: list[Block] = []
+    for finding in own:
+        page += [Text(f"For `{finding.cause}`: {finding.title}."), *advice(finding)]
+    rest = [other for other in causes if other.cause not in [finding.cause for finding in own]]
+    page += [Heading("The other causes of this class" if own else "The causes of this class")] if rest else []
+    page += [Details(f"{other.title} (`{other.cause}`)", [Text(other.explanation), *advice(other)]) for other in rest]
+    torch_version = result.versions.get("torch") if result else None
+    return page + (kind.after_fixes(diagnosis, torch_version) if kind.after_fixes else [])

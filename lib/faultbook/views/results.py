@@ -1,8 +1,9 @@
-"""The three forms of any result: blocks for a page, a DataFrame, and matplotlib figures."""
+"""The forms of any result: blocks for a page, a notebook's outputs, a DataFrame, and matplotlib figures."""
 
+import base64
 import importlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
@@ -15,8 +16,9 @@ from faultbook.records.drills import Drill, DrillList
 from faultbook.records.jobs import Jobs
 from faultbook.records.live import Stacks, Watched
 from faultbook.units import listed
-from faultbook.views.blocks import Block, Details, Picture
-from faultbook.views.figures import drawn
+from faultbook.views import html, text
+from faultbook.views.blocks import Block, Code, Details, Picture, Text, printable
+from faultbook.views.figures import drawn, png, saved_as_png
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -53,12 +55,48 @@ def _pictures(page: Iterable[Block]) -> Iterator[Picture]:
             yield from _pictures(block.blocks)
 
 
+def has_pictures(page: Iterable[Block]) -> bool:
+    return next(_pictures(page), None) is not None
+
+
+def as_output(page: Sequence[Block]) -> dict[str, str]:
+    """One output of a notebook, which can be replaced in place."""
+    return {"text/html": html.render(page), "text/plain": text.render(page)}
+
+
+def as_outputs(page: Sequence[Block]) -> list[dict[str, str]]:
+    """Each picture as an output of its own, which every notebook viewer shows."""
+    outputs: list[dict[str, str]] = []
+    prose: list[Block] = []
+    for block in page:
+        if not isinstance(block, Picture):
+            prose.append(block)
+            continue
+        outputs += [as_output(prose)] if prose else []
+        outputs.append({"image/png": base64.b64encode(png(block)).decode(), "text/plain": printable(block.title)})
+        prose = [Text(block.caption, muted=True)] if block.caption else []
+    return outputs + ([as_output(prose)] if prose else [])
+
+
+def values_as_output(values: object) -> dict[str, str]:
+    """What a user's function returned: figures, axes, DataFrames, results, or anything else as its text."""
+    from matplotlib.artist import Artist
+
+    def markup(value: Any) -> str:
+        if isinstance(value, Artist):
+            return html.image(saved_as_png(cast("Figure", value.figure)), "A plot made in this cell")
+        return str(value._repr_html_()) if hasattr(value, "_repr_html_") else html.render([Code(str(value))])
+
+    shown = [each for each in (values if isinstance(values, list | tuple) else [values]) if each is not None]
+    return {"text/html": "".join(map(markup, shown)), "text/plain": printable("\n".join(map(str, shown)))}
+
+
 def figures(result: Result) -> "list[Figure]":
     page = blocks(result)
     if isinstance(result, Diagnosis):
-        from faultbook.views import class_pages, timeline
+        from faultbook.views import pages, timeline
 
-        page = [*timeline.pictures(result), *class_pages.log_pictures(result), *page]
+        page = [*timeline.pictures(result), *pages.log_pictures(result), *page]
     return [drawn(picture) for picture in _pictures(page)]
 
 
