@@ -32,9 +32,8 @@ def main(folder, count):
     seconds, peer_s = middle - start, time.perf_counter() - middle
     assert [row["outcome"] for row in together["jobs"]] == [diagnosis["outcome"] for diagnosis in each]
     megabytes = sum(log.stat().st_size for log in logs) / 1e6
-    print(
-        f"{count:,} jobs, {megabytes:,.0f} MB: {seconds:.1f} s, {seconds / peer_s:.3f} of triage on each ({peer_s:.0f} s)"
-    )
+    ratio = f"{seconds / peer_s:.3f} of triage on each ({peer_s:.0f} s)"
+    print(f"{count:,} jobs, {megabytes:,.0f} MB: {seconds:.1f} s, {ratio}")
     return seconds < peer_s / 10
 
 

@@ -252,10 +252,23 @@ def _node(row: Clue) -> object:
     return row.host, row.task, (row.rank or 0) - (row.local_rank or 0)
 
 
+def _middle_of_the_last_year() -> float:
+    """A log with no year is from the last twelve months."""
+    return time.time() - 182 * 86400
+
+
+def last_time(attempt: Attempt) -> float | None:
+    """The latest time among its clues and the last lines of its logs."""
+    times = [clue.time for clue in attempt.clues if clue.time is not None]
+    reference = max(times, default=_middle_of_the_last_year())
+    printed = (line.time for course in attempt.courses.values() for _, line in course.tail.messages(20))
+    return max([*times, *(clocks.in_year(moment, reference) for moment in printed if moment)], default=None)
+
+
 def give_years(events: Sequence[Event], clues: list[Clue]) -> None:
     times = [event.time for event in events] + [clue.not_before for clue in clues]
     dated = next((moment for moment in times if moment is not None and clocks.is_dated(moment)), None)
-    reference = dated or time.time() - 182 * 86400  # a log with no year is from the last twelve months
+    reference = dated or _middle_of_the_last_year()
     for event in events:
         if event.time is not None:
             event.time = clocks.in_year(event.time, reference)

@@ -9,6 +9,7 @@ from faultbook.files import PathLike
 from faultbook.inputs.clues import MOST_CLUES, Clue
 from faultbook.inputs.intake import Intake, take_in
 from faultbook.inputs.sources import Text
+from faultbook.many_jobs.grouping import several_jobs
 from faultbook.records.diagnosis import Diagnosis, Event, Finding
 
 _MOST_EVENTS, _FULL_EVENTS, _BRIEF_TEXT = 10_000, 300, 80
@@ -65,6 +66,7 @@ def triage(
     advice.complete(diagnosis, clues, catalogue)
     diagnosis.outcome, diagnosis.outcome_reason = outcome.decide(diagnosis.findings, last.fates, intake.records)
     _quote_ending(diagnosis, last, intake)
+    diagnosis.last_time, diagnosis.notes = attempts.last_time(last.attempt), several_jobs(diagnosis)
     intake.finish(diagnosis)
     return diagnosis
 

@@ -61,7 +61,9 @@ def _read(source: str, excerpt: Excerpt, attempt: Attempt, matcher: matching.Mat
     begins = attempt.spans.get(source, (0, 0))[0]
     messages = [(number, line) for number, line in excerpt.messages() if number > begins]
     # Ctrl-C is reported by a traceback, which is no part of the work.
-    while messages and (messages[-1][1].body.startswith(" ") and _has_frame(messages[-3:]) or _is_header(messages[-1])):
+    while messages and (
+        (messages[-1][1].body.startswith(" ") and _has_frame(messages[-3:])) or _is_header(messages[-1])
+    ):
         messages.pop()
     if not messages:
         return None

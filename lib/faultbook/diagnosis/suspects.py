@@ -116,9 +116,9 @@ def _suspects(clues: list[Clue], scene: Scene) -> list[Suspect]:
     standing = set(map(id, scene.fates.standing))
     by_cause = defaultdict(list)
     for clue in [*clues, *exits.decoded([clue for clue in scene.exits if id(clue) in standing])]:
-        if clue.cause and clue.role != "fact" and clue.kind != "hang" and id(clue) not in wrappers:
-            if not _is_spent_hint(clue, scene.attempt):
-                by_cause[clue.cause].append(clue)
+        is_lead = clue.role != "fact" and clue.kind != "hang" and id(clue) not in wrappers
+        if clue.cause and is_lead and not _is_spent_hint(clue, scene.attempt):
+            by_cause[clue.cause].append(clue)
     return [_suspect(cause, own) for cause, own in by_cause.items()]
 
 

@@ -132,7 +132,7 @@ def _printable(path: str) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
-def _why_no_log(path: str) -> str | None:
+def why_no_log(path: str) -> str | None:
     reason = _REASONS.get(os.path.splitext(path)[1].lower())
     return reason and f"it is {reason}"
 
@@ -151,7 +151,7 @@ def _add(found: Gathered, path: str, *, named: bool) -> None:
                 _add(found, os.path.join(path, "diagnosis.json"), named=True)
         elif not named and not stat.S_ISREG(status.st_mode):
             found.unread.append(Unread(name, "it is not a regular file"))
-        elif not named and (reason := _why_no_log(path)):
+        elif not named and (reason := why_no_log(path)):
             found.unread.append(Unread(name, reason))
         else:
             found.seen.add((status.st_dev, status.st_ino))
@@ -191,7 +191,7 @@ def members(archive: Input, stream: Stream, unread: list[Unread]) -> Iterator[In
             return None
         if any(map(watch_record.is_bookkeeping, parts)):
             unread.append(Unread(name, "it belongs to a watch record, whose measurements are read once unpacked"))
-        elif reason := _why_no_log(name):
+        elif reason := why_no_log(name):
             unread.append(Unread(name, reason))
         else:
             return name

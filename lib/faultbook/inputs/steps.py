@@ -95,7 +95,9 @@ def first_steps(data: bytes, first_line: int) -> list[Step]:
 def last_steps(data: bytes, last_line: int) -> list[Step]:
     """A few steps from the end of `data`, in order."""
     lines = zip(range(last_line, 0, -1), data.rsplit(b"\n", _ROWS_SAMPLED)[: -_ROWS_SAMPLED - 1 : -1], strict=False)
-    return sorted(_first_steps(_rows(lines, backward=True), backward=True)[::-1], key=lambda step: step.line)
+    steps = _first_steps(_rows(lines, backward=True), backward=True)
+    steps.reverse()  # the states of a bar share one line, and the sort keeps their order
+    return sorted(steps, key=lambda step: step.line)
 
 
 def longest_series(steps: Iterable[Step]) -> list[Step]:

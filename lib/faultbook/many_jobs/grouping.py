@@ -1,6 +1,5 @@
 """Decide which files belong to one job."""
 
-import glob
 import os
 import re
 from collections import defaultdict
@@ -11,7 +10,7 @@ from msgspec import Struct
 
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
-from faultbook.inputs import watch_record
+from faultbook.inputs import sources, watch_record
 from faultbook.records.diagnosis import Diagnosis, Event
 from faultbook.units import counted, duration_text, natural
 
@@ -28,7 +27,7 @@ _COUNTED_OFF = re.compile(r"(job|run|exp|experiment)[._-]?(\d+)", re.IGNORECASE)
 _FILES_OF_ONE_RANK = 4  # its output, its errors, torchrun's error.json, and the launcher's own log
 _ONE_JOB_ENDS_WITHIN_S = 15 * 3600  # its logs may be in two time zones
 # Beside the logs in a job's folder, and no job's log.
-_NOT_LOGS = (".py", ".sh", ".sbatch", ".slurm", ".toml", ".yaml", ".yml", ".md", ".html", ".pkl", ".pt", ".safetensors")
+_SCRIPTS_AND_SETTINGS = (".py", ".sh", ".sbatch", ".slurm", ".toml", ".yaml", ".yml", ".md", ".html", ".pkl")
 
 
 class Files(Struct):
@@ -49,19 +48,23 @@ def entries(paths: Sequence[PathLike]) -> tuple[list[Path], list[str]]:
         if not isinstance(given, str | os.PathLike):
             raise FaultbookError(f"a job is named by its path, not by a {type(given).__name__}")
         name = os.path.expanduser(given)
-        matches = [name] if os.path.lexists(name) else sorted(glob.glob(name), key=natural)
-        if not matches:
+        matches = sources.expand(name)
+        if not os.path.lexists(matches[0]):
             raise FaultbookError(f"cannot read {name}: No such file or directory")
         for match in map(Path, matches):
             if not match.is_dir() or watch_record.is_record(str(match)) or not os.access(match, os.R_OK):
                 found.append(match)
                 continue
             for entry in sorted(match.iterdir(), key=lambda entry: natural(entry.name)):
-                if entry.name.startswith(".") or entry.suffix in _NOT_LOGS or entry.name == "__pycache__":
+                if entry.name.startswith(".") or entry.name == "__pycache__" or _is_no_log(entry):
                     passed_over.append(entry.name)
                 else:
                     found.append(entry)
     return list({os.path.abspath(entry): entry for entry in found}.values()), passed_over
+
+
+def _is_no_log(entry: Path) -> bool:
+    return not entry.is_dir() and (entry.suffix in _SCRIPTS_AND_SETTINGS or bool(sources.why_no_log(entry.name)))
 
 
 def id_in(name: str, known: Collection[str] = ()) -> str:
@@ -118,8 +121,8 @@ def several_jobs(diagnosis: Diagnosis) -> list[str]:
 
 
 def _named_apart(names: Sequence[str]) -> str:
-    shared = len(os.path.dirname(os.path.commonprefix(names)))
-    tops = {name[shared:].lstrip(os.sep).partition(os.sep)[0] for name in names}
+    levels = (set(parts) for parts in zip(*(name.split(os.sep) for name in names), strict=False))
+    tops = next((parts for parts in levels if len(parts) > 1), set())  # where their paths first differ
     # Each process may have a file with its pid in the name, so the names must be alike but for the id.
     ids: dict[str, set[str]] = defaultdict(set)
     for top in tops:

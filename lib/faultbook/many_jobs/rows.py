@@ -87,8 +87,7 @@ def row_of(files: Files) -> JobRow:
         if "JOB" in text or "STEP" in text
     )
     row.job_id = row.job_id or next((found[1] or found[2] for found in said if found), "")
-    times = [event.time for event in diagnosis.events if event.time is not None]
-    row.time = max(times or map(os.path.getmtime, files.paths))
+    row.time = diagnosis.last_time or max(map(os.path.getmtime, files.paths))
     if diagnosis.outcome == "finished":
         row.action = None
     for best in diagnosis.findings[:1]:

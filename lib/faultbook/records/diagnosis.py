@@ -145,6 +145,7 @@ class Diagnosis(Result, kw_only=True, tag="diagnosis"):
     # With no finding: the line that says that the job finished, or the last lines of a log that merely stops.
     last_lines: list[Evidence] = []
     unknown_errors: list[Evidence] = []  # lines near the end that read like errors, and that no signature knows
+    last_time: float | None = None  # the latest that the logs print, in the form of an event's time
     notes: list[str] = []  # remarks about the inputs
     warnings: list[Finding] = []  # what went wrong without ending the job
 

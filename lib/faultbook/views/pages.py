@@ -119,7 +119,8 @@ def versions_text(versions: dict[str, str]) -> str:
 def job_facts(diagnosis: Diagnosis) -> str:
     facts = dict(diagnosis.facts)
     if "timeout_s" in facts:
-        facts["timeout"] = duration_text(facts.pop("timeout_s"))
+        facts["timeout"] = duration_text(diagnosis.facts["timeout_s"])
+        del facts["timeout_s"]
     return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in facts.items())
 
 

@@ -68,7 +68,7 @@ def _slips(word: str) -> Iterator[str]:
 
 
 def _same_word(typed: str, word: str) -> bool:
-    """Equal but for an ending or one slip. A short word or another real one may mean something else: IB, MIN, RCVBUF."""
+    """Equal but for an ending or one slip. A short word, or another real one, may differ in meaning: IB, MIN."""
     if typed in (word, f"{word}S", f"{word}D", f"{word}ED") or word == f"{typed}S":
         return True
     if typed in _vocabulary() or len(word) < 4 or re.sub(r"\D", "", typed) != re.sub(r"\D", "", word):
