@@ -100,7 +100,11 @@ def _shown(finding: Finding, diagnosis: Diagnosis, own: Sequence[Clue], clues: S
 def _fit_fixes(finding: Finding, messages: Sequence[Signature], general: Sequence[Fix], shown: Shown) -> None:
     # Fixes that the analysis worked out for this job and put at the top stay there.
     worked_out = next((at for at, fix in enumerate(finding.fixes) if fix in general), len(finding.fixes))
-    specific = [fix for signature in messages for fix in signature.fixes]
+    specific = [
+        fix if at else structs.replace(fix, source=fix.source or signature.source)
+        for signature in messages
+        for at, fix in enumerate(signature.fixes)
+    ]
     finding.fixes = _fitted([*finding.fixes[:worked_out], *specific, *finding.fixes[worked_out:]], shown)
     futile = _fitted([*(fix for signature in messages for fix in signature.futile), *finding.futile], shown)
     finding.futile = [fix for fix in futile if not fix.elsewhere]
