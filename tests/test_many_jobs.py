@@ -181,7 +181,7 @@ def test_triage_says_when_its_inputs_look_like_several_jobs(tmp_path, name):
         os.renames(path, logs / name.format(number))
     diagnosis = faultbook.triage(logs)
     assert "look like several jobs" in diagnosis.notes[0]
-    assert "faultbook jobs" in repr(diagnosis)
+    assert "faultbook jobs" in " ".join(repr(diagnosis).split())
 
 
 @pytest.mark.parametrize("name", ["memmap_on_blob", "torchrun_log_dir", "xid_79"])

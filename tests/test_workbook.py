@@ -78,4 +78,4 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     script = "from faultbook import nb; nb.Triage().gate(); print(nb.__file__)"
     environment = {**os.environ, "PYTHONPATH": str(site)}
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.stdout.startswith(str(site)), done.stderr
+    assert done.stdout.splitlines()[-1].startswith(str(site)), done.stderr

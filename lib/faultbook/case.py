@@ -264,8 +264,10 @@ class Case:
         return sorted(found)
 
     def _find(self, diagnosis: Diagnosis | None, prints: list[Fingerprint], logs: Logs) -> str | None:
-        for incident in self._ids():
-            if known := self._card(incident).fingerprints:
+        cards = [self._card(incident) for incident in self._ids()]
+        for card in sorted(cards, key=lambda card: card.fingerprints != prints):  # the very same logs come first
+            incident = card.id
+            if known := card.fingerprints:
                 if _same_job(known, prints, logs):
                     return incident
             elif diagnosis and (held := self._read(incident).diagnosis):  # stored by the first release

@@ -95,7 +95,7 @@ def test_errors_show_and_long_work_can_be_stopped(lab):
 
     lab.page.keyboard.press("Control+s")
     saved = lab.folder / "00_triage.ipynb"
-    until(lambda: lab.page.wait_for_timeout(50) or "THIS IS AN EXAMPLE" in saved.read_text())
+    until(lambda: lab.page.wait_for_timeout(50) or "sleep 300" in saved.read_text())
     assert "javascript" not in saved.read_text()
 
     # A probe whose launcher never answers, in a cell.

@@ -6,6 +6,7 @@ from pathlib import Path
 import faultbook
 import pytest
 from faultbook.causes.catalogue import load_catalogue
+from faultbook.inputs.intake import take_in
 
 SIGNATURES = {signature.id: signature for signature in load_catalogue().signature}
 BARE_FAILURE = "subprocess.CalledProcessError: Command '['python', 'train.py']' returned non-zero exit status 1.\n"
@@ -34,13 +35,23 @@ def test_every_signature_has_an_example():
 @pytest.mark.parametrize(("name", "verdict", "text"), EXAMPLES, ids=[example[0] for example in EXAMPLES])
 def test_example(name, verdict, text):
     signature = SIGNATURES[name]
-    if signature.role == "hint" and verdict != "none":
+    is_phase = signature.kind == "last_line" and signature.role == "hint"
+    if signature.role == "hint" and verdict != "none" and not is_phase:
         text += BARE_FAILURE
-    diagnosis = faultbook.triage(text=text)
+    diagnosis = faultbook.triage(text=text, hung=is_phase)
     assert verdict_of(diagnosis) == verdict
-    if signature.role in ("harmless", "fact") or verdict == "none":  # these need leave no event
+    if is_phase:
+        assert diagnosis.findings[0].details["phase"] == signature.states["phase"]
+        assert signature.summary in diagnosis.findings[0].summary
+    elif signature.role == "harmless":
         assert any(anchor.lower() in text.lower() for anchor in signature.anchors)
         assert re.search(signature.pattern, text, re.MULTILINE)
+    elif signature.role == "fact" or verdict == "none":  # these leave no event, so ask the reader
+        reader = take_in([], text, load_catalogue(), None).reader
+        read = [clue for clue in reader.clues.kept if clue.signature == name]
+        assert read or "nonfinite" in signature.states
+        assert all(clue.fields or not re.compile(signature.pattern).groupindex for clue in read)
+        assert (diagnosis.outcome == "finished") >= (signature.marks == "finish")
     else:
         assert name in {event.signature for event in diagnosis.events}
 

@@ -2,7 +2,7 @@
 
 import faultbook
 import pytest
-from faultbook.inputs import floods, reader
+from faultbook.inputs import clues, reader
 from logs import FULL_DISK, JOB, LOST_PEER, OOM, best, failed, raised, steps, table, timeout, traceback, verdict
 
 DEATH_SIGNAL = "W0301 10:00:01.000000 77 api.py:719] Received 15 death signal, shutting down workers\n"
@@ -159,7 +159,7 @@ def test_nccl_device_is_not_the_rank():
         BANNER + traceback("ModuleNotFoundError: No module named 'monitor'") + steps(2) + "training finished\n",
         "a:1:2 [0] transport/nvls.cc:12 NCCL WARN Cuda failure 1 'invalid argument'\n" + steps(3),
         BANNER + "cache limited: [Errno 24] Too many open files\n" + steps(1) + "training finished\n",
-        traceback("KeyError: 'x'", entry="load") + "4/5 batches\nSaved final model to out/model.pt\n",
+        "[INFO] valuehead >> out/sft does not appear to have a file named value_head.bin.\n",
     ],
     ids=range(25),
 )
@@ -204,8 +204,14 @@ def test_caught_error_that_training_outlived_yields_to_the_fatal_one():
     assert verdict(text=log)[:2] == ("app.exception", [0])
 
 
-def test_caught_error_counts_if_torchrun_then_reports_failure():
-    assert best(text=BANNER + traceback(OOM, entry="step") + steps(9) + failed(1, 1)).cause == "memory.gpu_oom"
+def test_a_caught_error_that_training_outlived_is_only_a_warning_beside_a_later_exit():
+    diagnosis = faultbook.triage(text=BANNER + traceback(OOM, entry="step") + steps(9) + failed(1, 1))
+    assert (diagnosis.findings[0].cause, diagnosis.warnings[0].cause) == ("unknown", "memory.gpu_oom")
+
+
+def test_a_crash_at_exit_does_not_hide_the_exception_before_it():
+    crash = "[n1:81 :0:81] Caught signal 7 (Bus error: invalid address alignment)\n"
+    assert best(text=traceback("AssertionError") + crash + failed(-11, 0)).cause == "app.exception"
 
 
 def test_handled_error_yields_to_the_fatal_one():
@@ -241,8 +247,8 @@ def test_two_nodes_are_not_two_attempts():
 
 @pytest.mark.parametrize("deluge", [100, 10**6])
 def test_flood_is_counted_and_its_one_cause_found(monkeypatch, deluge):
-    monkeypatch.setattr(reader, "FLOOD_LINES", 50)
-    monkeypatch.setattr(floods, "DELUGE_LINES", deluge)
+    monkeypatch.setattr(reader, "MOST_LINES_READ_IN_FULL", 50)
+    monkeypatch.setattr(clues, "MOST_LINES_TOLD_BY_WORDS", deluge)
     flood = "".join(f"[rank{line % 400}]: {LOST_PEER}{line}\n" for line in range(4000))
     diagnosis = faultbook.triage(text=flood + raised(333, OOM) + flood)
     assert (diagnosis.findings[0].ranks, diagnosis.findings[0].evidence[0].line) == ([333], 4006)

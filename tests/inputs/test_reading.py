@@ -206,7 +206,9 @@ def test_a_file_whose_compressor_was_killed_keeps_its_last_line(library):
 
 
 def test_what_precedes_damage_still_counts():
-    diagnosis = faultbook.triage(text=gzip.compress((JOB + steps(9000)).encode())[:-200])
+    diagnosis = faultbook.triage(
+        text=gzip.compress((JOB + "".join(f"removed tmp{n}\n" for n in range(9000))).encode())[:-200]
+    )
     assert diagnosis.findings[0].cause == "memory.gpu_oom"
     assert "only its first" in diagnosis.unread[0].reason
 

@@ -86,7 +86,7 @@ def test_sliders_judge_saved_results_again(screen, tmp_path):
     book.measure()
     assert "is too small: 64 MiB" in screen.text
     assert "THE JOB RAN ELSEWHERE" in screen.text
-    screen.control("transport").value = "p2p"
+    screen.control("ranks").value = 1
     assert "is large enough: 64 MiB" in screen.text
     assert "is too small" not in screen.text
 
@@ -136,7 +136,7 @@ def test_preflight_opens_saved_results_and_compares_them(screen):
     book.measure()
     book.compare(FOUR_NODES)
     assert "Preflight failed on node2, out of 4 nodes" in screen.text
-    assert "No status, version, limit or setting differs" in screen.text
+    assert "no status, version, limit or setting differs" in screen.text
     with pytest.raises(FaultbookError, match=r"collective\.links failed on node2"):
         book.gate()
 

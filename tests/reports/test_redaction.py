@@ -256,12 +256,12 @@ def test_a_postmortem_learns_from_lines_that_it_does_not_quote(given, tmp_path):
         faultbook.postmortem(path, out=tmp_path / "out.json", alias_hosts=True)
     report = faultbook.load(tmp_path / "out.json")
     assert report.diagnosis.findings[0].summary == "ValueError: sft_USER on host-1 refused [REDACTED] and [REDACTED]"
-    assert "Redaction" not in report.limits
+    assert "at hand" not in " ".join(report.not_measured)
 
 
 def test_a_postmortem_says_when_its_log_was_not_at_hand(tmp_path):
     (tmp_path / "saved.json").write_text(faultbook.triage(text=traceback("KeyError: 1")).to_json())
-    assert "only the quoted lines of <text>" in faultbook.postmortem(tmp_path / "saved.json").limits["Redaction"]
+    assert "Only the quoted lines of <text>" in faultbook.postmortem(tmp_path / "saved.json").not_measured[-1]
 
 
 def test_a_value_named_once_goes_everywhere():

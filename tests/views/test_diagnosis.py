@@ -18,7 +18,7 @@ def test_log_text_is_escaped():
 
 def test_no_failure_says_what_was_not_read():
     page = repr(faultbook.triage(text={"a.log": steps(3).encode(), "b.log": b""}))
-    assert "NO FAILURE" in page and "b.log: it is empty" in page
+    assert "NO END" in page and "b.log: it is empty" in page
     assert timeline.pictures(faultbook.triage(text=steps(3))) == []
 
 

@@ -65,7 +65,7 @@ def test_right_numbers_pass_and_one_wrong_number_is_found(found):
 def test_a_test_that_raises_dies_or_hangs_costs_only_itself(found):
     raised, *others = found["outcomes"]
     assert raised.endswith("unhandled system error Error while creating shared memory segment")
-    assert others == ["ended with status 3", "no answer within 3 s", None]
+    assert others == ["process 0 terminated with exit code 3", "no answer within 3 s", None]
 
 
 def test_torch_is_imported_with_one_gpu_visible(found):

@@ -110,14 +110,18 @@ def _holds_up(start: _Start, before: list[Clue], own: list[Clue], trains: bool, 
     """A slow rank or node prints its first lines after another has failed, and that is no new launch."""
     errors = [clue for clue in own if clue.role != "fact"]
     if start.sign != "inferred":
-        shows_something = trains or bool(errors) or any(clue.marks == "finish" for clue in own)
-        return shows_something or (start.sign == "banner" and lines > 4 and not _on_several_nodes([*before, *own]))
+        finishes = any(clue.marks == "finish" and clue.confidence != "possible" for clue in own)
+        # The first banner of a log may come last, out of the launcher's own buffer.
+        again = start.sign == "banner" and any(clue.marks in STARTS for clue in before)
+        return trains or bool(errors) or finishes or (again and lines > 4 and not _on_several_nodes([*before, *own]))
     fails_itself = any(
         _closes(clue) and clue.role == "cause" and clue.kind != "launcher" and clue.cause not in WAITS
         for clue in errors
     )
     reported, reported_before = (any(clue.kind == "launcher" for clue in each) for each in (errors, before))
-    if reported and not reported_before and any(map(_closes, before)):
+    # torchrun's table belongs to the line in which its agent spoke of the failure.
+    spoke, spoke_before = (any(clue.marks == "agent_failure" for clue in each) for each in (errors, before))
+    if reported and ((spoke_before and not spoke) or (not reported_before and any(map(_closes, before)))):
         return trains and fails_itself
     return trains or fails_itself or reported
 
@@ -219,7 +223,7 @@ class _Launch:
         if closing.raised and not earlier:
             in_training = any(_IN_TRAINING.search(line.body) for _, line in closing.raised.frames)
             return closing.raised.name in _AT_IMPORT or (not in_training and is_sustained(steps))
-        return not (closing.raised and closing.rank is None) and is_sustained(steps)
+        return not closing.raised and is_sustained(steps)
 
     def _fails_anew(self, clue: Clue) -> _Start | None:
         # By default torchrun restarts in silence: the only sign is that one agent reports failure again.

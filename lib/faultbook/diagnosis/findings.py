@@ -242,6 +242,8 @@ def warning(clues: list[Clue], cause: str, why: str, scene: Scene) -> Finding:
     count = sum(clue.count for clue in clues if clue.signature == lead.signature)
     summary = f"{why}{f' ({count:,} times)' if count > 1 else ''}: {_summary(lead) or lead.text[:300]}"
     finding = scene.catalogue[cause].finding("possible", summary, attempt=scene.attempt.number)
+    if cause == "unknown":
+        finding.title, finding.explanation = "An error that did not end the job", "Its reason is not in the log."
     finding.evidence = _distinct([lead, *clues]) + _frames(lead)[-2:]
     finding.details = {name: typed(value) for name, value in lead.fields.items()}
     _name_culprits(finding, clues, scene)

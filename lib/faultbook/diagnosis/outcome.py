@@ -89,7 +89,7 @@ def _is_error(clue: Clue) -> bool:
 
 def _is_noise(clue: Clue) -> bool:
     """An ordinary exception that Python printed and ignored, as in a `__del__`."""
-    return bool(clue.raised and clue.raised.ignored and clue.cause in (None, "app.exception"))
+    return bool(clue.raised and clue.raised.ignored and clue.cause in (None, "app.exception", "software.version"))
 
 
 def _is_final(clue: Clue) -> bool:

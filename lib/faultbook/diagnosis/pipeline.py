@@ -148,7 +148,7 @@ def _events(clues: list[Clue], findings: list[Finding]) -> list[Event]:
     """The first lines in full. Of the rest, the first of each rank and its first of the verdict's cause, cut short."""
     quoted = {(line.source, line.line) for finding in findings for line in finding.evidence}
     events: list[Event] = []
-    seen = set()
+    seen: dict[object, Event] = {}
     for clue in clues:
         if clue.role in ("fact", "harmless"):
             continue
@@ -157,9 +157,11 @@ def _events(clues: list[Clue], findings: list[Finding]) -> list[Event]:
             event.rank = clue.label
         key = (event.attempt, event.rank, bool(findings) and event.cause == findings[0].cause)
         if len(events) >= _FULL_EVENTS and (event.source, event.line) not in quoted:
+            if key in seen and seen[key].signature == event.signature:
+                seen[key].count += event.count
             if key in seen or len(events) >= _MOST_EVENTS:
                 continue
             event.text, event.fields = event.text[:_BRIEF_TEXT], {}
-        seen.add(key)
+        seen[key] = event
         events.append(event)
     return events

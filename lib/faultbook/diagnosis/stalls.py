@@ -136,7 +136,7 @@ def _stuck_on_known_error(scene: Scene, logs: Sequence[LastWords]) -> Finding | 
 
 
 def _may_be_retried(clue: Clue) -> bool:
-    waits = clue.says_retry or clue.cause == "rendezvous.unreachable"
+    waits = clue.says_retry or clue.cause in ("rendezvous.unreachable", "job.stalled")
     return waits and clue.role in ("cause", "hint") and not clue.fatal and clue.cause != "job.killed"
 
 

@@ -18,6 +18,7 @@ _STRENGTH: dict[Kind, int] = {"specific": 0, "waiting": 1, "stopped": 1, "death"
 _MOST_FINDINGS, _MOST_WARNINGS, _MOST_UNKNOWN = 4, 3, 5
 _CHAIN_LINES = 400
 _PASTE_LINES = 15  # nobody pastes so few lines of a job that is well
+_WAITED_OUT = ("rendezvous.unreachable", "job.stalled")  # programs warn of these again and again while they wait
 # Raised in the ordinary course of polling, so they often open a chain that is about something else.
 _POLLING = ("Empty", "StopIteration", "TimeoutError")
 
@@ -25,6 +26,8 @@ _POLLING = ("Empty", "StopIteration", "TimeoutError")
 def findings_of(scene: Scene, dumps: Sequence[Dump], printed: Sequence[Event]) -> list[Finding]:
     """`printed` holds the ordinary lines around the first report of a hang in each log."""
     past = set(map(id, [*scene.fates.survived, *scene.fates.late]))
+    if scene.fates.late and not scene.fates.standing:  # the watchdog's other lines are of the same untidy exit
+        past |= {id(clue) for clue in scene.clues if clue.kind == "hang"}
     clues = [clue for clue in scene.clues if id(clue) not in past]
     signs = [clue for clue in scene.fates.standing if clue.kind != "hang" or clue.fatal]
     hung = _hangs(clues, scene, dumps, printed)
@@ -79,6 +82,11 @@ def _of_short_paste(scene: Scene) -> list[Finding]:
         return []
     if any(len(longest_series(course.tail.steps())) > 1 for course in courses):
         return []
+    waits = [clue for clue in scene.clues if clue.role == "hint" and clue.cause in _WAITED_OUT]
+    ends_waiting = any(clue.last_line + 1 >= scene.attempt.courses[clue.source].lines for clue in waits)
+    if ends_waiting and sum(clue.count for clue in waits) > 1:
+        suspect = _suspect(waits[-1].cause or "", [clue for clue in waits if clue.cause == waits[-1].cause])
+        return [described(suspect, [suspect], scene)]
     if scene.fates.survived or not (lines := unknown_errors(scene.attempt)):
         return []
     summary = "These lines read like an error, and faultbook does not know it."
@@ -166,7 +174,9 @@ def _wrappers(clues: list[Clue]) -> set[int]:
             if first.signature == EXCEPTION.id:
                 polling = chained and first.fields["exception"].endswith(_POLLING)
                 replaced = chained and second.role == "cause"
-                continued = _is_message_of(second, first) and second.signature != CUT_OFF.id
+                continued = (
+                    _is_message_of(second, first) and second.signature != CUT_OFF.id and second.cause != "app.crash"
+                )
                 if polling or replaced or (continued and _continues(second, first)):
                     found.add(id(first))
             elif chained and second.signature == EXCEPTION.id and first.role != "hint":

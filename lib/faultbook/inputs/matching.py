@@ -32,7 +32,8 @@ _ERROR_WORDS = re.compile(
 )
 _NO_ERROR = re.compile(
     r"\b(?:INFO|DEBUG|NOTE|Note)\b|(?i:warn|\b(?:no|0|zero|without) (?:error|fail)|fail(?:ed|ures)\W{1,3}0\b"
-    r"|falling back|ignor(?:ed|ing)\b|deprecat)|(?:^|[\[ :])[WI](?:\d{3,4})? [\d\w]"
+    r"|falling back|instead\b|^tip:|corrected\b|will restart"
+    r"|ignor(?:ed|ing)\b|deprecat)|(?:^|[\[ :])[WI](?:\d{3,4})? [\d\w]"
     r"|^\+|^\s*[{'\"]|^\s*[\w.-]+\s*[=:]\s*\S+$|^    "
 )
 # These mean nothing, but open messages whose anchor may have been broken across lines.

@@ -31,6 +31,7 @@ _RETRY = re.compile(
     r"|step(?!, loss scaler|\. attempted))|falling back|recovered|(?:reducing|halving|decreasing) (?:the )?batch)"
 )
 _WARNED = re.compile(r"\bWARNING\b|\bW\d{4} [\d:. ]+\S+\.py:\d+\]|\bIgnored error|\bWill ignore error")
+_INFORMED = re.compile(r"(?<!NCCL )\b(?:INFO|DEBUG)\b|\b[Ww]arning\b")
 
 
 def _number(text: str | None, otherwise: int | None) -> int | None:
@@ -202,7 +203,8 @@ def _note_manner(clue: Clue, place: Place, raised: Raised | None, mention: bool,
     hooked = bool(raised and place.line.from_excepthook and not raised.ignored)
     catchable = clue.signature == CUT_OFF.id or clue.catchable
     level = place.line.text[:120].partition(raised.name)[0] if raised and raised.name else place.line.text[:120]
-    if (catchable and not hooked and _WARNED.search(level)) or (mention and clue.kind != "launcher"):
+    in_passing = _WARNED.search(level) or (not raised and _INFORMED.search(level))
+    if (catchable and not hooked and in_passing) or (mention and clue.kind != "launcher"):
         clue.role, clue.raised = "hint", None
         clue.says_retry = speaks_of_retry(place.line.body)
         return
