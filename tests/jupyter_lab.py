@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 from playwright.sync_api import expect, sync_playwright
 from support import FAULTBOOK, unavailable
+from watching import until
 
 PATIENCE_MS = 120_000
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -31,6 +32,25 @@ class Lab:
     def follow_link_to(self, name):
         self.output(name).click()
         self._turn_to(name)
+
+    def reload(self, name):
+        self.page.reload()
+        self._turn_to(name)
+
+    def switch_to(self, name):
+        self.page.get_by_role("tab", name=name).click()
+        self._turn_to(name)
+
+    def save(self, name, words):
+        self.menu("File", "Save Notebook")
+        until(lambda: self.page.wait_for_timeout(50) or words in (self.folder / name).read_text())
+
+    def diagnose(self, path):
+        self.notebook.get_by_placeholder("or name files").fill(str(path))
+        self.press("Diagnose")
+
+    def shown(self, text):
+        return self.notebook.locator(".jp-OutputArea-output").get_by_text(text).filter(visible=True)
 
     def _turn_to(self, name):
         self.notebook = self.page.get_by_role("tabpanel", name=name)

@@ -24,6 +24,6 @@ def test_every_log_is_listed_with_its_origin():
 
 
 def test_every_class_and_founding_incident_has_an_example():
-    assert {example["class"] for example in EXAMPLES} == {*all_classes(), "none"}
+    assert {example["class"] for example in EXAMPLES} == {*all_classes(), "running", "none"}
     founding = [example["cause"] for example in EXAMPLES if example["founding"]]
     assert founding == ["shm.exhausted", "fd.duplicate", "fd.duplicate", "collective.absent_rank", "storage.io_error"]

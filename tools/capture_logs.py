@@ -78,8 +78,30 @@ CAPTURES = {
         "torchrun --nproc-per-node=4 --log-dir=logs --redirects=3 train.py > logs/agent.log 2>&1",
     ),
     "torchrun_removed_module.log": Capture(DRILLS["removed_module"], "torchrun --nproc-per-node=2 train.py"),
+    "torchrun_nan.log": Capture(ROOT / "data/running/training_job.py", "torchrun --nproc-per-node=2 train.py 30 nan=1"),
     "healthy.log": Capture(JOBS / "healthy.py", "torchrun --nproc-per-node=2 --tee=3 train.py"),
 }
+
+# The regression corpus in tests/data/consoles. Each name begins with the outcome, and tests/diagnosis/test_outcome.py
+# has the rest of what is right.
+_TWO = "torchrun --nproc-per-node=2"
+CONSOLES = {
+    "finished_after_120_caught.log": f"{_TWO} train.py caught",
+    "finished_with_thread_error.log": f"{_TWO} train.py thread",
+    "finished_with_error_at_exit.log": "python train.py at_exit",
+    "finished_second_torchrun.log": f"{_TWO} train.py key_error; {_TWO} train.py",
+    "finished_second_python.log": "python train.py key_error; python train.py",
+    "failed_after_120_caught.log": f"{_TWO} train.py caught key_error",
+    "failed_after_attempt_5.log": f"{_TWO} train.py gives_up",
+    "failed_on_every_rank.log": f"{_TWO} --tee=3 train.py all_fail",
+    "failed_second_torchrun.log": f"{_TWO} train.py all_fail; {_TWO} train.py key_error",
+    "failed_second_python.log": "python train.py; python train.py key_error",
+    "failed_retrying_until_stopped.log": "timeout 20 python -m torch.distributed.run train.py retries",
+    "failed_hangup.log": f"{_TWO} train.py SIGHUP",
+    "failed_interrupt.log": f"{_TWO} train.py SIGINT",
+    "no_end_mid_training.log": "python train.py vanishes",
+}
+CAPTURES |= {name: Capture(JOBS / "eventful.py", shell) for name, shell in CONSOLES.items()}
 
 
 def neutral(text: str, work: Path) -> str:
@@ -125,7 +147,7 @@ def capture(name: str) -> None:
                 f"set -e{PRELUDE}set +e\n{shell}",
             ]
             subprocess.run(command, cwd=work, env=environment, stdout=output, stderr=output, timeout=600)
-        target = ROOT / "data/logs" / name
+        target = ROOT / ("tests/data/consoles" if name in CONSOLES else "data/logs") / name
         files = {work / "output": target}
         if not name.endswith(".log"):
             shutil.rmtree(target, ignore_errors=True)
@@ -140,7 +162,7 @@ def main() -> None:
     for name in set(names) - set(CAPTURES):
         sys.exit(f"no capture is named {name}: choose from {', '.join(CAPTURES)}")
     packages = ("torch", "numpy", "accelerate", "deepspeed", "lightning")
-    print(", ".join(f"{package} {metadata.version(package)}" for package in packages))
+    print(", ".join(f"{package} {metadata.version(package)}" for package in packages if util.find_spec(package)))
     for name in names:
         print(name, flush=True)
         capture(name)

@@ -110,3 +110,61 @@ def test_errors_show_and_long_work_can_be_stopped(lab):
     lab.menu("Kernel", "Interrupt Kernel")
     expect(lab.output("Interrupted. All that this cell started has been stopped.")).to_be_attached()
     assert not job.is_running() or job.status() == psutil.STATUS_ZOMBIE
+
+
+def test_after_a_reload_the_page_follows_a_new_log_and_after_a_restart_it_says_that_it_cannot(lab):
+    lab.open("00_triage.ipynb")
+    lab.run_all()
+    lab.diagnose(LOGS / "deepspeed_sigbus.log")
+    expect(lab.shown("(shm.exhausted)").first).to_be_visible()
+    lab.save("00_triage.ipynb", "deepspeed_sigbus.log")
+
+    lab.reload("00_triage.ipynb")
+    expect(lab.shown("This page was reloaded")).to_be_visible()
+    lab.diagnose(LOGS / "spawn_fds_to_keep.log")
+    expect(lab.shown("(fd.duplicate)").first).to_be_visible()
+    expect(lab.shown("(shm.exhausted)")).to_have_count(0)
+
+    lab.scroll_to("book.incidents()")
+    lab.press("Reopen")
+    lab.scroll_to("book.verdict()")
+    expect(lab.shown("(shm.exhausted)").first).to_be_visible()
+    expect(lab.shown("(fd.duplicate)")).to_have_count(0)
+
+    lab.menu("Kernel", "Restart Kernel…")
+    lab.page.locator(".jp-Dialog .jp-mod-accept").click()
+    expect(lab.shown("These outputs are saved ones")).to_be_visible()
+    lab.wait_until_idle()
+    lab.run_all()
+    expect(lab.shown("These outputs are saved ones")).to_have_count(0)
+    expect(lab.shown("(shm.exhausted)").first).to_be_visible()
+
+
+def test_a_row_opens_as_the_incident_and_a_slider_reaches_the_open_postmortem(lab):
+    lab.open("12_many_jobs.ipynb")
+    lab.run_all()
+    lab.scroll_to("book.choose()")
+    jobs = lab.notebook.locator(".widget-select select")
+    jobs.select_option(label=jobs.locator("option", has_text="memory.gpu_oom").first.text_content())
+    expect(lab.shown("(memory.gpu_oom)").first).to_be_visible()
+
+    lab.follow_link_to("05_memory.ipynb")
+    lab.run_all()
+    expect(lab.output("(memory.gpu_oom)")).to_be_in_viewport()
+    lab.scroll_to("book.summary()")
+    lab.follow_link_to("09_postmortem.ipynb")
+    lab.run_all()
+    expect(lab.output("(memory.gpu_oom)")).to_be_attached()
+
+    lab.switch_to("05_memory.ipynb")
+    lab.scroll_to("book.measure()")
+    lab.notebook.locator(".widget-slider").filter(has_text="model params").get_by_role("slider").press("End")
+    expect(lab.shown("with the checkpoint held beside").first).to_be_visible()
+    lab.switch_to("09_postmortem.ipynb")
+    expect(lab.output("with the checkpoint held beside")).to_be_attached()
+
+    lab.switch_to("12_many_jobs.ipynb")
+    jobs.select_option(label=jobs.locator("option", has_text="gpu.hardware").first.text_content())
+    lab.switch_to("09_postmortem.ipynb")
+    expect(lab.output("(gpu.hardware)")).to_be_attached()
+    expect(lab.shown("with the checkpoint held beside")).to_have_count(0)

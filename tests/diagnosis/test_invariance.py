@@ -88,7 +88,8 @@ def test_cut_at_every_byte_of_the_deciding_line():
 
 def test_fault_after_a_quiet_stretch_that_threads_scanned():
     quiet = steps(20_000) * 2 * (scanner._AHEAD + 2)
-    assert verdict(text=quiet + raised(5, OOM) + steps(20_000, 20_000)) == (
+    log = quiet + raised(5, OOM) + steps(20_000, 20_000)
+    assert verdict(text=log) == (
         "memory.gpu_oom",
         [5],
         quiet.count("\n") + 6,

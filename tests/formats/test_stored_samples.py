@@ -1,6 +1,6 @@
 """What users stored must open whole in every later release. Add samples here, and never change one.
 
-The samples were written by faultbook 0.1.0 on a host with a 64 MiB /dev/shm.
+Except for jobs.json, the samples were written by faultbook 0.1.0 on a host with a 64 MiB /dev/shm.
 Paths and addresses were replaced, and the notebook's outputs cleared.
 """
 
@@ -12,6 +12,7 @@ import nbformat
 import pytest
 from faultbook.records.stored import KINDS
 from nbclient import NotebookClient
+from support import ROOT
 
 SAMPLES = Path(__file__).parent / "schema-1"
 RESULTS = sorted(SAMPLES.glob("*.json"))
@@ -67,3 +68,17 @@ def test_an_exported_notebook_runs_again_with_the_figures_of_its_incident(tmp_pa
     notebook = nbformat.read(SAMPLES / "postmortem.ipynb", 4)
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     assert "64 MiB of 64 MiB free" in "".join(output.data["text/plain"] for output in notebook.cells[-1].outputs)
+
+
+@pytest.mark.parametrize("path", sorted(SAMPLES.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_released_notebook_runs_and_prints_no_stray_value(path, tmp_path, monkeypatch):
+    notebook = nbformat.read(path, 4)
+    monkeypatch.setenv("FAULTBOOK_CASE", str(tmp_path / "case"))
+    if path.stem.startswith("08"):
+        monkeypatch.setenv("FAULTBOOK_RESULTS", str(ROOT / "data/results/preflight_four_nodes.json"))
+        del notebook.cells[-1]  # its gate, which rightly fails on that example
+    elif path.stem[:2] not in ("00", "01", "03", "09"):  # after their parameters, these make the same calls as 01
+        del notebook.cells[2:]
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    code = [cell for cell in notebook.cells if cell.cell_type == "code" and "events()" not in cell.source]
+    assert {output.output_type for cell in code for output in cell.outputs} == {"display_data"}

@@ -9,10 +9,10 @@ from pathlib import Path
 import faultbook
 import pytest
 from faultbook.inputs.watch_record import is_record, log_files, read_record
-from support import cli, confined
+from support import ROOT, cli, confined
 from watching import run_watched, running, until, watch_command
 
-JOB, FRAMEWORK_JOB = (Path(__file__).with_name(name) for name in ("training_job.py", "framework_job.py"))
+JOB, FRAMEWORK_JOB = ROOT / "data/running/training_job.py", Path(__file__).with_name("framework_job.py")
 ENV = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 

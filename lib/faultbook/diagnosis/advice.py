@@ -48,7 +48,8 @@ def _reason_of_kill(finding: Finding, own: Sequence[Clue]) -> str:
     """A scheduler's own word counts for more than the signal that it then sent."""
     said = [finding.details, *(clue.fields for clue in own)]
     stated = [str(fields["reason"]) for fields in said if "reason" in fields]
-    signals = [str(fields.get(name, "")).removeprefix("SIG") for fields in said for name in ("signal", "received")]
+    names = ("signal", "received", "sent")
+    signals = [str(fields.get(name, "")).rpartition("SIG")[2] for fields in said for name in names]
     implied = [_SIGNAL_REASONS[signal] for signal in signals if signal in _SIGNAL_REASONS]
     pressed = ["interrupt" for clue in own if clue.kind == "python" and clue.cause == "job.killed"]
     return min(stated, key=lambda reason: reason == "cancelled") if stated else [*implied, *pressed, "unknown"][0]

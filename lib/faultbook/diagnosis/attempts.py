@@ -138,7 +138,8 @@ def _closes(clue: Clue) -> bool:
 
 def _candidates(marks: list[Clue], course: Course) -> list[_Start]:
     found: list[_Start] = []
-    launch = _Launch(0, course, alone=not any(map(_shows_several_processes, marks)))
+    alone = not any(map(_shows_several_processes, marks)) and not _on_several_nodes(marks)
+    launch = _Launch(0, course, alone)
     for clue in [*marks, None]:
         if start := launch.ends_before(clue):
             found.append(start)

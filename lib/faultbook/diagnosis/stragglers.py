@@ -33,6 +33,7 @@ class Lateness(NamedTuple):
     step_s: float
     by_rank: dict[int, list[float]]
     unverified: set[int]  # ranks whose clock may differ from the others'
+    gaps_s: list[float]  # from each of those steps to the next
 
     def usual_s(self, rank: int) -> float:
         """It was at least this late in three steps of four."""
@@ -106,7 +107,8 @@ def _in_group(lanes: Mapping[int, Lane], hosts: Mapping[int, str]) -> Iterator[L
             continue
         steps = own[-_MOST_STEPS:]
         by_rank = {rank: [late[seq][rank] for seq in steps] for rank in lanes}
-        found = Lateness(call, _step_s([middles[seq] for seq in steps]), by_rank, set())
+        times = [middles[seq] for seq in steps]
+        found = Lateness(call, _step_s(times), by_rank, set(), [after - before for before, after in pairwise(times)])
         for rank in () if one_clock or offsets else lanes:
             if found.usual_s(rank) < _LEAST_LATE_S:
                 continue

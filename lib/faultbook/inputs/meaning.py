@@ -31,7 +31,7 @@ _RETRY = re.compile(
     r"|step(?!, loss scaler|\. attempted))|falling back|recovered|(?:reducing|halving|decreasing) (?:the )?batch)"
 )
 _WARNED = re.compile(r"\bWARNING\b|\bW\d{4} [\d:. ]+\S+\.py:\d+\]|\bIgnored error|\bWill ignore error")
-_INFORMED = re.compile(r"(?<!NCCL )\b(?:INFO|DEBUG)\b|\b[Ww]arning\b")
+_INFORMED = re.compile(r"(?<!NCCL )\b(?:INFO|DEBUG)\b|\b[Ww]arning:")
 
 
 def _number(text: str | None, otherwise: int | None) -> int | None:

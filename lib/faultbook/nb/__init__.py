@@ -5,7 +5,9 @@ A parameter left as None comes from its FAULTBOOK_* variable, then from the case
 
 from faultbook.nb.class_page import Investigation
 from faultbook.nb.cluster_page import Preflight
+from faultbook.nb.jobs_page import ManyJobs
 from faultbook.nb.report_page import Postmortem
+from faultbook.nb.running_page import RunningJob
 from faultbook.nb.triage_page import Triage
 
-__all__ = ["Investigation", "Postmortem", "Preflight", "Triage"]
+__all__ = ["Investigation", "ManyJobs", "Postmortem", "Preflight", "RunningJob", "Triage"]

@@ -34,10 +34,13 @@ class Triage(IncidentPage):
     `hung` (FAULTBOOK_HUNG) says that the job is stuck, so that a log with no error is judged by where it stops.
     """
 
+    _example_class: ClassVar[str | None] = None
+    _notebook: ClassVar[str] = "00_triage.ipynb"
+    _watch_flags: ClassVar[Sequence[str]] = ()
     _watching: ClassVar["Triage | None"] = None  # the page that draws a running job: Run All hands the job on
 
     def __init__(self, logs: parameters.Paths = None, *, hung: bool | None = None) -> None:
-        super().__init__()
+        super().__init__(self._example_class)
         self._listed: list[Contents] | None = None
         self._incident_menus: list[widgets.Dropdown] = []
         self._set_aside: Contents | None = None  # the incident that was open before this one
@@ -100,7 +103,7 @@ class Triage(IncidentPage):
             if self._refused:
                 return self._origin()
             kept = [pages.kept_note(self._set_aside)] if self._set_aside else []
-            return [*self._origin(), *pages.verdict(self.diagnosis), *kept]
+            return [*self._origin(), *pages.verdict(self.diagnosis, self._notebook), *kept]
 
         self._show(view)
 
@@ -182,7 +185,7 @@ class Triage(IncidentPage):
 
         def run(line: object, where: object, progress: Progress) -> bool:
             problem.clear()
-            flags = [] if stall is None else ["--stall", str(_STALL.parse(stall))]
+            flags = [*self._watch_flags, *([] if stall is None else ["--stall", str(_STALL.parse(stall))])]
             job, record = Job.parse(line, where), self._case.new_run_folder()
             stopped = run_watched(job, record, flags, lambda blocks: (Triage._watching or self)._draw_live(blocks))
             page = Triage._watching or self
@@ -223,7 +226,7 @@ class Triage(IncidentPage):
     def gate(self) -> None:
         """On the example, fail unless every bundled example gets its diagnosis."""
         self._sync()
-        checked = examples() if self._example and not self._refused else []
+        checked = examples(self._example_class) if self._example and not self._refused else []
         for example in checked:
             example.verify()
 
@@ -231,7 +234,7 @@ class Triage(IncidentPage):
             if self._refused:
                 raise self._refused
             if self._example and checked:
-                return [Text(f"The gate passes: all {len(checked)} bundled logs get their diagnosis.", muted=True)]
+                return [Text("The gate passes: every bundled example gets its diagnosis.", muted=True)]
             return [Text("This gate checks only the bundled examples. The other notebooks gate on probes.", muted=True)]
 
         self._show_gate(passed)

@@ -64,9 +64,7 @@ def assemble(
         gone = material.logs.search(diagnosis, alias_hosts, progress)
         if gone and not material.removed:
             others = f" and {len(gone) - 1:,} more" if len(gone) > 1 else ""
-            report.not_measured.append(
-                f"Only the quoted lines of {gone[0]}{others} were at hand to search for secrets."
-            )
+            report.not_measured.append(f"Only the quoted lines of {gone[0]}{others} were at hand for redaction.")
         report, removed = redacted(report, alias_hosts=alias_hosts, known=material.logs.learnt)
         report.removed = dict(Counter(material.removed) + Counter(removed))
     return report

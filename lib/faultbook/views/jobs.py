@@ -155,3 +155,9 @@ def _job_row(row: JobRow) -> list[str | Badge]:
     cause = f"{_cause_text(row)}, {row.confidence}" if row.cause else ""
     where = " of ".join(filter(None, [ranks_text(row.ranks, 3) if row.ranks else "", listed(row.hosts, 2)]))
     return [row.name, outcome, cause, where, hosts_text(row.nodes, 2), row.action or ""]
+
+
+def label(row: JobRow) -> str:
+    """One line, for a list to choose from."""
+    what = _cause_text(row) or ("not read" if row.unread else row.outcome.replace("_", " "))
+    return ", ".join(filter(None, [f"{row.name}: {what}", hosts_text(row.nodes, 2), row.action]))

@@ -242,21 +242,28 @@ def from_files(kind: FailureClass, result: Checks | None, read: list[Check]) -> 
     return [checks_view.table(read), *kind.plots().from_probe(read, None)]
 
 
+def fixes_of(own: Sequence[Finding], causes: Sequence[Finding]) -> list[Block]:
+    """The advice for this job's findings, and folded away, that for the notebook's other `causes`."""
+    page: list[Block] = []
+    for finding in own:
+        page += [Text(f"For `{finding.cause}`: {finding.title}."), *diagnosis_view.advice(finding)]
+    rest = [other for other in causes if other.cause not in [finding.cause for finding in own]]
+    page += [Heading("The other causes of this class" if own else "The causes of this class")] if rest else []
+    for other in rest:
+        advice = [Text(other.explanation), *diagnosis_view.advice(other)]
+        page.append(Details(f"{other.title} (`{other.cause}`)", advice))
+    return page
+
+
 def class_fixes(
     kind: FailureClass, diagnosis: Diagnosis, result: Checks | None, causes: Sequence[Finding]
 ) -> list[Block]:
     """`causes` carries the catalogue's advice for each cause of the class."""
 
-    def advice(finding: Finding) -> list[Block]:
-        sized = with_measured_sizes(finding.fixes, result.checks if result else [])
-        return diagnosis_view.advice(structs.replace(finding, fixes=sized))
+    def sized(findings: Sequence[Finding]) -> list[Finding]:
+        checks = result.checks if result else []
+        return [structs.replace(each, fixes=with_measured_sizes(each.fixes, checks)) for each in findings]
 
-    own = _findings_of(kind, diagnosis)[:1]
-    page: list[Block] = []
-    for finding in own:
-        page += [Text(f"For `{finding.cause}`: {finding.title}."), *advice(finding)]
-    rest = [other for other in causes if other.cause not in [finding.cause for finding in own]]
-    page += [Heading("The other causes of this class" if own else "The causes of this class")] if rest else []
-    page += [Details(f"{other.title} (`{other.cause}`)", [Text(other.explanation), *advice(other)]) for other in rest]
+    page = fixes_of(sized(_findings_of(kind, diagnosis)[:1]), sized(causes))
     torch_version = result.versions.get("torch") if result else None
     return page + (kind.after_fixes(diagnosis, torch_version) if kind.after_fixes else [])

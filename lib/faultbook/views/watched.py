@@ -33,6 +33,7 @@ class _Chart(NamedTuple):
     lines: list[_Line]  # the one that the title speaks of comes first
     limit: int | None = None
     in_bytes: bool = True
+    from_zero: bool = True
 
 
 def _line(watched: Watched, label: str, value: Callable[[Sample], int | None]) -> list[_Line]:
@@ -175,13 +176,31 @@ def _picture(watched: Watched, chart: _Chart) -> Picture:
             axes.axhline(limit / scale, color=figures.RED, ls="--", lw=1.2, label="limit")
         _mark_events(axes, watched, per_s)
         axes.set_xlim(0, max(watched.duration_s, 1) * 1.02 / per_s)
-        axes.set_ylim(0, top * 1.08 / scale)
+        if chart.from_zero:
+            axes.set_ylim(0, top * 1.08 / scale)
         axes.set_xlabel(f"time since the start ({time_unit})")
         axes.set_ylabel(chart.axis + unit)
         axes.grid(axis="y")
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
     return Picture(chart.title, draw, chart.caption, height=2.8)
+
+
+def growth_picture(watched: Watched) -> list[Block]:
+    """Each process's own memory, on an axis that is not flattened by the host's or by a limit."""
+    lines = [] if watched.elsewhere else _lines(watched, "rss_bytes", _names(watched))
+    lines = [_Line(line.label, alive) for line in lines if (alive := [point for point in line.points if point[1]])]
+    if not lines:
+        return []
+
+    def late_growth(line: _Line) -> int:
+        later = [value for _, value in line.points[len(line.points) // 2 :]]
+        return max(later) - later[0]
+
+    lines.sort(key=lambda line: -late_growth(line))
+    title = f"In the second half of its life, {lines[0].label} grew most: by {size_text(late_growth(lines[0]))}"
+    caption = "In a healthy job each line climbs while the process starts, and is then flat. A leak keeps climbing."
+    return [_picture(watched, _Chart(title, caption, "resident memory", lines, from_zero=False))]
 
 
 def stall_notice(watched: Watched, stall: Stall, then: str) -> str:

@@ -32,9 +32,10 @@ class Shards(torch.utils.data.Dataset):
 
 def main():
     torch.set_num_threads(1)
+    torch.manual_seed(1)
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
-    kept = []
+    kept, began = [], time.monotonic()
     for step, batch in enumerate(torch.utils.data.DataLoader(Shards(), num_workers=1)):
         time.sleep(0.05)
         if "slow" in FAULTS:
@@ -45,9 +46,10 @@ def main():
         loss.backward()  # waits
         with torch.no_grad():
             for weight in model.parameters():
-                weight -= 0.01 * weight.grad
+                weight -= 0.002 * weight.grad
                 weight.grad = None
-        os.write(1, f"[rank{dist.get_rank()}] step {step} loss {loss.item():.4f}\n".encode())
+        seconds, began = time.monotonic() - began, time.monotonic()
+        os.write(1, f"[rank{dist.get_rank()}] step {step} loss {loss.item():.4f} step_time {seconds:.3f}\n".encode())
     dist.destroy_process_group()
 
 

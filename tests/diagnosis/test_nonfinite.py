@@ -1,0 +1,40 @@
+"""NaN in the progress lines of the common trainers."""
+
+import faultbook
+import pytest
+
+FORMATS = {
+    "plain": "step {step} loss {loss}",
+    "transformers": " 10%|#  | {step}/500 [00:10<01:00,  5.00it/s]\n{{'loss': {loss}, 'grad_norm': {loss}}}",
+    "lightning": "Epoch 0:  10%|#  | {step}/500 [00:10<01:00,  5.00it/s, v_num=0, train_loss={loss}]",
+    "megatron": " iteration {step:8}/     500 | elapsed time per iteration (ms): 812.1 | lm loss: {loss} |",
+    "torchtitan": "[titan] 2025-03-01 10:00:00,120 - root - INFO - step: {step}  loss:  {loss}  memory: 41.2GiB(52.1%)",
+    "mmengine": "03/01 10:00:00 - mmengine - INFO - Iter(train) [{step}/500]  lr: 1.0e-04  time: 0.8123  loss: {loss}",
+}
+OVERFLOW = (
+    "[INFO] [loss_scaler.py:183] [deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: {}, reducing to {}\n"
+)
+
+
+def log(form, bad):
+    return "".join(form.format(step=step, loss="nan" if step in bad else "2.5") + "\n" for step in range(1, 100))
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+def test_a_nan_that_lasts_is_a_finding_and_one_that_passes_is_a_warning(form):
+    (found,) = faultbook.triage(text=log(form, range(60, 100))).findings
+    assert (found.cause, found.details["step"]) == ("numerics.nonfinite", 60)
+    passing = faultbook.triage(text=log(form, [60]))
+    assert (passing.findings, [warning.cause for warning in passing.warnings]) == ([], ["numerics.nonfinite"])
+    healthy = faultbook.triage(text=log(form, []))
+    assert (healthy.findings, healthy.warnings) == ([], [])
+
+
+def test_the_overflows_of_an_fp16_start_are_nothing_and_a_collapse_is_a_finding():
+    def halved(top, bottom):
+        return "".join(OVERFLOW.format(1 << power, 1 << power - 1) for power in range(top, bottom, -1))
+
+    start = faultbook.triage(text=halved(32, 14) + log(FORMATS["plain"], []))
+    assert (start.findings, start.warnings) == ([], [])
+    (found,) = faultbook.triage(text=log(FORMATS["plain"], []) + halved(14, 0)).findings
+    assert (found.cause, found.details["measure"]) == ("numerics.nonfinite", "loss_scale")

@@ -1,0 +1,112 @@
+"""Whether the job failed: on captured consoles, and whatever it survived or an earlier launch did."""
+
+import faultbook
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from logs import FULL_DISK, JOB, LOST_PEER, OOM, failed, raised, steps, table, timeout, traceback
+from support import ROOT, cli
+
+# tools/capture_logs.py writes these. For each: the first finding's cause and ranks, and the warnings' causes.
+CONSOLES = {
+    "finished_after_120_caught": (None, None, ["app.exception"]),
+    "finished_with_thread_error": (None, None, ["app.exception"]),
+    "finished_with_error_at_exit": (None, None, ["storage.race"]),
+    "finished_second_torchrun": (None, None, ["app.exception"]),
+    "finished_second_python": (None, None, ["app.exception"]),
+    "failed_after_120_caught": ("app.exception", [1], ["app.exception"]),
+    "failed_after_attempt_5": ("app.exception", [1], []),
+    "failed_on_every_rank": ("memory.host_oom", [], []),
+    "failed_second_torchrun": ("app.exception", [1], []),
+    "failed_second_python": ("app.exception", [], []),
+    "failed_retrying_until_stopped": ("job.stalled", [], []),
+    "failed_hangup": ("job.killed", [], []),
+    "failed_interrupt": ("job.killed", [], []),
+    "no_end_mid_training": (None, None, []),
+}
+FOLDER = ROOT / "tests/data/consoles"
+BANNER = "Setting OMP_NUM_THREADS environment variable for each process to be 1 in default\n"
+DONE = "Training completed.\n"
+ENDINGS = {
+    DONE: ("finished", None, None),
+    "": ("no_end", None, None),
+    raised(2, "KeyError: 'labels'") + failed(1, 2): ("failed", "app.exception", [2]),
+    raised(0, LOST_PEER) + raised(2, OOM) + failed(1, 0): ("failed", "memory.gpu_oom", [2]),
+    failed(-7, 1): ("failed", "shm.exhausted", [1]),
+}
+SURVIVED = [
+    traceback(OOM, entry="step") + "Skipping batch\n",
+    traceback("OSError: bad image", entry="load"),
+    traceback(FULL_DISK, entry="preview"),
+    "ConnectionError: reset. Retrying in 2 s\n",
+    "Exception ignored in: <function close>\n" + traceback("AttributeError: pid", entry="__del__"),
+]
+EARLIER = [JOB, steps(9) + DONE, steps(9) + timeout(0) + timeout(1) + failed(-6, 0) + table((0, -6))]
+
+
+def verdict(*paths, **options):
+    diagnosis = faultbook.triage(*paths, **options)
+    best = diagnosis.findings[0] if diagnosis.findings else None
+    return diagnosis.outcome, best and best.cause, best and best.ranks
+
+
+def test_every_console_has_an_answer():
+    assert {path.stem for path in FOLDER.iterdir()} == set(CONSOLES)
+
+
+@pytest.mark.parametrize("name", CONSOLES)
+def test_a_captured_console(name):
+    cause, ranks, warnings = CONSOLES[name]
+    outcome = next(word for word in ("finished", "failed", "no_end") if name.startswith(word))
+    assert verdict(FOLDER / f"{name}.log") == (outcome, cause, ranks)
+    assert [warning.cause for warning in faultbook.triage(FOLDER / f"{name}.log").warnings] == warnings
+
+
+@pytest.mark.parametrize("reason", ["hangup", "interrupt"])
+def test_a_signal_to_the_launcher_gives_its_reason(reason):
+    assert faultbook.triage(FOLDER / f"failed_{reason}.log").findings[0].details["reason"] == reason
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from(SURVIVED), min_size=1, max_size=3), st.integers(1, 150), st.sampled_from(list(ENDINGS)))
+def test_survived_errors_never_change_the_verdict(errors, repeats, ending):
+    course = "".join(error + steps(4, 4 * at + 4) for at, error in enumerate(errors * repeats))
+    log = BANNER + steps(4) + course + steps(40, 4 * len(errors) * repeats + 4) + ending
+    assert verdict(text=log) == ENDINGS[ending]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from(EARLIER), min_size=1, max_size=3), st.sampled_from(list(ENDINGS)))
+def test_earlier_launches_never_change_the_verdict(earlier, ending):
+    assert verdict(text=BANNER.join(["", *earlier, steps(40) + ending])) == ENDINGS[ending]
+
+
+def test_a_log_that_merely_stops_says_where_and_exits_with_0_until_it_is_called_hung():
+    log = FOLDER / "no_end_mid_training.log"
+    plain, hung = cli("triage", log), cli("triage", "--hung", log)
+    assert (plain.returncode, "global_step=7" in plain.stdout, "NO FAILURE" in plain.stdout) == (0, True, False)
+    assert (hung.returncode, "(job.stalled)" in hung.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("stopped_at", "cause", "action"), [("10:09:30", "job.killed", "requeue"), ("13:20:00", "job.stalled", "fix_first")]
+)
+def test_a_time_limit_after_a_long_silence_is_a_hang(stopped_at, cause, action):
+    log = "".join(f"2025-03-01 10:0{step}:00,000 step {step} loss 0.5\n" for step in range(10))
+    log += f"slurmstepd: error: *** JOB 81 ON gpu016 CANCELLED AT 2025-03-01T{stopped_at} DUE TO TIME LIMIT ***\n"
+    best = faultbook.triage(text=log).findings[0]
+    assert (best.cause, best.action) == (cause, action)
+
+
+@pytest.mark.parametrize("prefix", ["[default{}]:", "[rank{}]: ", "gpu{}: "])
+def test_a_fault_on_every_rank_names_none_even_after_a_flood(prefix):
+    flood = "".join(
+        f"{prefix.format(n % 8)}n:1:2 [0] NCCL INFO Channel {n} : 0[0] -> 1[1] via P2P/IPC\n" for n in range(6000)
+    )
+    best = faultbook.triage(text=flood + "".join(traceback(OOM, prefix.format(rank)) for rank in range(8))).findings[0]
+    assert (best.cause, best.ranks, best.hosts) == ("memory.gpu_oom", [], [])
+
+
+def test_a_slurm_host_is_named_without_its_daemon():
+    log = "slurmstepd-gpu016: error: Detected 1 oom_kill event in StepId=81.0.\n"
+    assert faultbook.triage(text=log).findings[0].hosts == ["gpu016"]

@@ -1,0 +1,82 @@
+"""The notebooks of a running job and of many jobs."""
+
+import subprocess
+import sys
+
+import pytest
+from faultbook import FaultbookError, nb
+from faultbook.case import Case
+from support import ROOT
+from watching import until
+
+NAN_LOG, WEEK = ROOT / "data/logs/torchrun_nan.log", ROOT / "data/jobs/constructed"
+
+
+def test_a_log_gives_the_loss_and_the_step_time_and_says_what_the_other_plots_need(screen):
+    book = nb.RunningJob(NAN_LOG)
+    book.verdict()
+    book.plots()
+    assert "The loss became NaN at step 25 on rank 1" in screen.text
+    assert "The loss is not finite on 9 of 60" in screen.html and "The median step takes" in screen.html
+    assert "No plot of lateness: it needs a run under" in screen.text
+    assert book.steps().query("loss != loss")["step"].min() == 25
+
+
+def test_the_plots_follow_a_pasted_log_and_a_long_one_is_sampled(screen):
+    book = nb.RunningJob(NAN_LOG)
+    book.inbox()
+    book.plots()
+    screen.control("Paste a log").value = "".join(f"step {step} loss 0.5\n" for step in range(30_000))
+    screen.press("Diagnose")
+    assert "The loss is finite on all" in screen.html and "not finite" not in screen.html
+    steps = book.steps()["step"]
+    assert len(steps) <= 8000 and steps.min() == 0 and steps.max() > 29_990
+
+
+def test_a_pid_gives_its_stacks_and_a_wrong_one_gives_one_line(screen):
+    book = nb.RunningJob(NAN_LOG)
+    book.stacks()
+    script = "import time\ndef wait_for_data():\n    print(flush=True); time.sleep(600)\nwait_for_data()"
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as job:
+        try:
+            job.stdout.readline()
+            screen.control("or the pid").value = str(job.pid)
+            screen.press("Take its stacks")
+        finally:
+            job.kill()
+    assert "wait_for_data" in screen.text
+    screen.control("or the pid").value = "soon"
+    screen.press("Take its stacks")
+    assert "wait_for_data" not in screen.text and "pid must be a whole number" in screen.status + screen.text
+
+
+def test_the_drill_of_a_stuck_rank_names_it_and_leaves_the_incident_alone(screen):
+    book = nb.RunningJob(NAN_LOG)
+    book.reproduce("stuck")
+    assert "rank 1 in the DataLoader" in screen.text
+    assert book.diagnosis.findings[0].cause == "numerics.nonfinite"
+
+
+def test_choosing_a_row_opens_that_job_and_keeps_the_one_before(screen):
+    book = nb.ManyJobs()
+    book.verdict()
+    book.choose()
+    assert "THIS IS A CONSTRUCTED EXAMPLE" in screen.text
+    chooser = next(widget for widget in screen.widgets if type(widget).__name__ == "Select")
+    for cause in ("memory.gpu_oom", "gpu.hardware"):
+        chooser.value = next(job.name for job in book.result.jobs if job.cause == cause)
+        until(lambda cause=cause: f"({cause})" in screen.text)
+    assert "(memory.gpu_oom)" not in screen.text
+    assert [held.diagnosis.findings[0].cause for held in Case().incidents()] == ["gpu.hardware", "memory.gpu_oom"]
+
+
+def test_another_folder_replaces_every_output_and_a_missing_one_fails_the_gate(screen, tmp_path):
+    book = nb.ManyJobs(WEEK)
+    book.verdict()
+    book.table()
+    assert "slurm-481000.out" in screen.text
+    screen.control("A folder").value = str(tmp_path / "absent")
+    screen.press("Read the jobs")
+    assert "slurm-481000.out" not in screen.text
+    with pytest.raises(FaultbookError, match="absent: No such file"):
+        book.gate()
