@@ -83,7 +83,7 @@ def _of_short_paste(scene: Scene) -> list[Finding]:
     if any(len(longest_series(course.tail.steps())) > 1 for course in courses):
         return []
     waits = [clue for clue in scene.clues if clue.role == "hint" and clue.cause in _WAITED_OUT]
-    ends_waiting = any(clue.last_line + 1 >= scene.attempt.courses[clue.source].lines for clue in waits)
+    ends_waiting = any(clue.last_line >= scene.attempt.courses[clue.source].lines for clue in waits)
     if ends_waiting and sum(clue.count for clue in waits) > 1:
         suspect = _suspect(waits[-1].cause or "", [clue for clue in waits if clue.cause == waits[-1].cause])
         return [described(suspect, [suspect], scene)]
