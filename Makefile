@@ -5,8 +5,10 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 # Tests wait on children much of the time, so a worker more than there are cores pays.
 JOBS ?= 3
+# A neutral host name and Docker's default /dev/shm, in a private namespace.
+AS_IN_A_CONTAINER := unshare -Urmu sh -c 'hostname node1 && mount -t tmpfs -o size=64M tmpfs /dev/shm && exec "$$@"' sh
 
-.PHONY: lab test lint test-gpu test-torch20 bench clean
+.PHONY: lab test lint test-gpu test-torch20 bench docs clean
 
 lab: $(VENV)/.lab
 	$(BIN)/faultbook lab workbook $(LAB_OPTIONS)
@@ -30,6 +32,12 @@ test-torch20: $(VENV)/.dev
 bench: $(VENV)/.dev
 	tools/system_packages.sh
 	status=0; for script in tests/benchmarks/[!_]*.py; do $(BIN)/python $$script || status=1; done; exit $$status
+
+docs: $(VENV)/.dev
+	tools/system_packages.sh
+	$(BIN)/python tools/write_causes.py
+	$(AS_IN_A_CONTAINER) $(BIN)/python tools/execute_notebooks.py
+	PYTHONPATH=tests $(AS_IN_A_CONTAINER) $(BIN)/python tools/draw_pictures.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

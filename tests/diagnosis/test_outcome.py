@@ -100,9 +100,7 @@ def test_a_time_limit_after_a_long_silence_is_a_hang(stopped_at, cause, action):
 
 @pytest.mark.parametrize("prefix", ["[default{}]:", "[rank{}]: ", "gpu{}: "])
 def test_a_fault_on_every_rank_names_none_even_after_a_flood(prefix):
-    flood = "".join(
-        f"{prefix.format(n % 8)}NCCL INFO Channel {n} : 0[0] -> 1[1] via P2P/IPC\n" for n in range(6000)
-    )
+    flood = "".join(f"{prefix.format(n % 8)}NCCL INFO Channel {n} : 0[0] -> 1[1] via P2P/IPC\n" for n in range(6000))
     best = faultbook.triage(text=flood + "".join(traceback(OOM, prefix.format(rank)) for rank in range(8))).findings[0]
     assert (best.cause, best.ranks, best.hosts) == ("memory.gpu_oom", [], [])
 
