@@ -73,7 +73,7 @@ def decide(findings: Sequence[Finding], last: Fates, watched: Sequence[Watched])
     if findings:
         first = next(iter(findings[0].evidence), None)
         place = f" at {first.source}:{first.line}" if first and first.line else ""
-        return "failed", f"The job did not get past what happened{place}: {findings[0].title or findings[0].cause}."
+        return "failed", f"It did not get past what happened{place}."
     if watched and all(record.returncode == 0 for record in watched):
         return "finished", "The watched command exited with status 0."
     if any(record.returncode is None for record in watched):

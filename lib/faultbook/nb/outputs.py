@@ -35,26 +35,28 @@ _STYLE = (
     ".faultbook-shown .widget-html-content{line-height:normal}</style>"
 )
 
-# Run All makes the last cell the active one and scrolls to it, but the answer is in the first. JupyterLab scrolls back
-# to that cell whenever an output changes size soon after, so one scroll to the top is not enough: hold it there until
-# the run ends or the user takes over. As a widget's handler, this runs however late the browser draws it, and is not
-# saved with the notebook.
+# Run All makes the last cell the active one and scrolls to it, but the answer is in the first. JupyterLab adds a new
+# notebook's cells to the page one by one, so wait until the active one is there. It also scrolls back to that cell
+# whenever an output changes size soon after, so hold the page at the top until the run ends or the user takes over.
+# As a widget's handler, this runs however late the browser draws it, and is not saved with the notebook.
 _BACK_TO_THE_TOP = """
+const held = new AbortController(), options = {signal: held.signal, capture: true, passive: true};
+for (const kind of ['wheel', 'keydown', 'pointerdown', 'touchstart'])
+  document.addEventListener(kind, () => held.abort(), options);
 const start = tries => {
   const panel = this.closest('.jp-WindowedPanel-outer');
-  if (!panel) return tries && setTimeout(start, 100, tries - 1);
-  const cells = [...panel.querySelectorAll('.jp-Cell')];
-  if (!cells.at(-1).classList.contains('jp-mod-active')) return;
-  const held = new AbortController(), options = {signal: held.signal, capture: true, passive: true};
+  const active = panel?.querySelector('.jp-Cell.jp-mod-active');
+  if (!active) return tries && setTimeout(start, 100, tries - 1);
+  const cells = [...panel.querySelectorAll('.jp-Cell')], settled = Date.now() + 1000;
+  if (held.signal.aborted || active !== cells.at(-1)) return held.abort();
   const running = () => [...panel.querySelectorAll('.jp-InputPrompt')].some(each => each.textContent.includes('*'));
-  for (const kind of ['wheel', 'keydown', 'pointerdown', 'touchstart'])
-    document.addEventListener(kind, () => held.abort(), options);
-  panel.addEventListener('scroll', () => running() ? panel.scrollTo(0, 0) : held.abort(), options);
+  const hold = () => running() || Date.now() < settled ? panel.scrollTo(0, 0) : held.abort();
+  panel.addEventListener('scroll', hold, options);
   cells[0].focus();
   panel.scrollTo(0, 0);
   panel.dispatchEvent(new Event('scrollend'));
 };
-start(100);
+start(600);
 """
 
 
