@@ -1,4 +1,4 @@
-"""Triage against ripgrep on a 2 GB log, on a flood of errors, and from a cold start.
+"""Triage against ripgrep on long logs, on a flood of errors, on many files, and from a cold start.
 
 python tests/benchmarks/triage_speed.py [MEGABYTES]   # needs rg, and that much room in the temporary folder
 """
@@ -29,6 +29,16 @@ ORDINARY = (
     "node-{m}:{step}:{step} [{d}] NCCL INFO AllReduce: opCount {n:x} sendbuff 0x7f{step:x} count {step} datatype 7\n",
     "Epoch 3: {s}%|█████▌    | {n}/1000 [{m:02}:{s:02}<12:40,  {y:.2f}it/s, loss={x:.3f}]\n",
 )
+# As consoles really are: colour, bars that are redrawn, Ray's prefixes and recurring warnings.
+CONSOLE = (
+    *["\r {s}%|█████▌    | {n}/1000 [{m:02}:{s:02}<12:40,  {y:.2f}it/s]\x1b[A"] * 40,
+    *["\x1b[36m(Worker pid={pid})\x1b[0m step:{step} - actor/loss:{x:.3f} - actor/grad_norm:{y:.3f} - lr:0.000\n"] * 20,
+    *["\x1b[32m2025-03-01 10:{m:02}:{s:02}\x1b[0m | \x1b[1mINFO\x1b[0m | trainer:log:{n} - iter {step} loss {x:.4f}\n"]
+    * 20,
+    *["{{'loss': {x:.4f}, 'grad_norm': {y:.3f}, 'learning_rate': 2e-05, 'epoch': 0.{n}}}\n"] * 18,
+    "[2025-03-01 10:{m:02}:{s:02},{n:03}] [INFO] [logging.py:96:log_dist] [Rank 0] Saving model checkpoint: out/{n}\n",
+    "/env/site-packages/torch/utils/checkpoint.py:{n}: UserWarning: None of the inputs have requires_grad=True.\n",
+)
 ERRORS = (
     "[rank{r}]:[E301 11:00:{s:02}.{n:09} ProcessGroupNCCL.cpp:616] [Rank {r}] Watchdog caught collective operation "
     "timeout: WorkNCCL(SeqNum={step}, OpType=ALLREDUCE, NumelIn=4096, NumelOut=4096, Timeout(ms)=600000) ran for "
@@ -40,7 +50,7 @@ ERRORS = (
     "was a network error, NCCL version 2.21.5\n",
     "node-{h}:{pid}:{step} [{d}] misc/socket.cc:50 NCCL WARN socketProgress: Connection closed by remote peer n{m}\n",
 )
-# A few of the catalogue's several hundred anchors.
+# A few of the catalogue's anchors.
 PATTERNS = [
     "out of memory",
     "collective operation timeout",
@@ -57,6 +67,7 @@ PATTERNS = [
     "NVRM: Xid",
     "ChildFailedError",
 ]
+RIPGREP = ["rg", "-icF", *(word for pattern in PATTERNS for word in ("-e", pattern))]
 
 
 def lines(forms, count, seed):
@@ -75,6 +86,24 @@ def write_long(path, size):
         for part in (*[piece] * half, FAULT.encode(), *[piece] * half):
             file.write(part)
     return half * 100_000 + 3
+
+
+def write_console(path, size):
+    piece = "".join(lines(CONSOLE, 100_000, 4)).encode() + b"\n"
+    count = round(size / len(piece))
+    with open(path, "wb") as file:
+        file.writelines([*[piece] * count, FAULT.encode()])
+    return count * piece.count(b"\n") + 3
+
+
+def many_files(folder, ending):
+    """The CPU time of triage and of ripgrep, for 10,000 ranks that each have a file."""
+    folder.mkdir()
+    for rank in range(10_000):
+        text = "".join(f"[rank{rank}]: step {step} loss {1 / (step + 1):.4f}\n" for step in range(20))
+        last = FAULT if rank == CULPRIT else ending.format(r=rank, s=5, n=7, step=812)
+        (folder / f"rank{rank}.log").write_text(text + last)
+    return triage(folder, 23)[1], run([*RIPGREP, folder])[1]
 
 
 def write_flood(path):
@@ -101,13 +130,18 @@ def triage(path, line):
     return cost
 
 
+def race(log, line):
+    """The best of three for triage, and for ripgrep."""
+    rounds = [(triage(log, line), run([*RIPGREP, log])[:3]) for _ in range(3)]
+    return [min(column) for column in zip(*rounds, strict=True)]
+
+
 def main():
     size = int(sys.argv[1]) * 10**6 if sys.argv[1:] else 2 * 10**9
     if not shutil.which("rg"):
         sys.exit("ripgrep (rg) is not installed")
     anchors = "\n".join(anchor for signature in load_catalogue().signature for anchor in signature.anchors).lower()
     assert not [pattern for pattern in PATTERNS if pattern.lower() not in anchors]
-    ripgrep = ["rg", "-icF", *(word for pattern in PATTERNS for word in ("-e", pattern))]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "job.log")
         log.write_text(FAULT)
@@ -115,12 +149,18 @@ def main():
         flood = triage(log, write_flood(log))
         tenth = triage(log, write_long(log, size / 10))
         line = write_long(log, size)
-        rounds = [(triage(log, line), run([*ripgrep, log])[:3]) for _ in range(3)]
-    ours, theirs = (min(column) for column in zip(*rounds, strict=True))
+        ours, theirs = race(log, line)
+        on_console, theirs_on_console = race(log, write_console(log, size / 2))
+        files = [many_files(Path(folder, name), ending) for name, ending in (("quiet", ""), ("timed out", ERRORS[0]))]
+    for name, (cpu_s, peer_s) in zip(("quiet", "timed out"), files, strict=True):
+        print(f"10,000 files, {name}: CPU {cpu_s:.2f} s, {cpu_s / peer_s:.0f} times ripgrep's")
     print(f"{size / 1e9:g} GB: triage {ours[0]:.2f} s (CPU {ours[1]:.2f}), rg {theirs[0]:.2f} s (CPU {theirs[1]:.2f})")
     print(f"CPU of the flood {flood[1]:.2f} s, of the cold start {cold[1]:.2f} s")
     results = [
         (f"time / ripgrep's with {len(PATTERNS)} patterns", ours[0] / theirs[0], 1),
+        ("the same, on a console with colour and bars", on_console[0] / theirs_on_console[0], 1),
+        ("10,000 files, CPU s", files[0][0], 3.5),
+        ("10,000 files that all time out, CPU s", files[1][0], 8),
         ("memory, MB", ours[2], 300),
         ("memory / that for a tenth of the log", ours[2] / tenth[2], 1.2),
         (f"1,000,000 error lines from {RANKS:,} ranks, s", flood[0], 15),

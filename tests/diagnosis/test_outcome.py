@@ -108,3 +108,15 @@ def test_a_fault_on_every_rank_names_none_even_after_a_flood(prefix):
 def test_a_slurm_host_is_named_without_its_daemon():
     log = "slurmstepd-gpu016: error: Detected 1 oom_kill event in StepId=81.0.\n"
     assert faultbook.triage(text=log).findings[0].hosts == ["gpu016"]
+
+
+def test_a_launchers_line_takes_its_year_from_the_steps_before_it():
+    log = "".join(f"2023-10-22 21:50:{step}0,000 step {step} loss 0.5\n" for step in range(5))
+    log += "W1022 21:50:54.847000 16 elastic/agent/server/api.py:704] Received Signals.SIGINT death signal, shutting\n"
+    assert verdict(text=log)[1] == "job.killed"
+
+
+def test_long_training_after_an_interrupt_or_a_report_is_another_launch():
+    assert verdict(text=JOB + traceback("KeyboardInterrupt") + steps(400, 3))[0] == "no_end"
+    hangup = "WARNING:torch.distributed.elastic.agent.server.api:Received 1 death signal, shutting down workers\n"
+    assert verdict(text=JOB + steps(60) + hangup)[1] == "job.killed"

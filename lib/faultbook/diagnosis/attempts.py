@@ -5,6 +5,7 @@ import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from math import inf
 from typing import Literal
 
@@ -109,8 +110,8 @@ def _starts(clues: list[Clue], course: Course) -> list[_Start]:
 def _holds_up(start: _Start, before: list[Clue], own: list[Clue], trains: bool, lines: int) -> bool:
     """A slow rank or node prints its first lines after another has failed, and that is no new launch."""
     errors = [clue for clue in own if clue.role != "fact"]
+    finishes = any(clue.marks == "finish" and clue.confidence != "possible" for clue in own)
     if start.sign != "inferred":
-        finishes = any(clue.marks == "finish" and clue.confidence != "possible" for clue in own)
         # The first banner of a log may come last, out of the launcher's own buffer.
         again = start.sign == "banner" and any(clue.marks in STARTS for clue in before)
         return trains or bool(errors) or finishes or (again and lines > 4 and not _on_several_nodes([*before, *own]))
@@ -121,8 +122,12 @@ def _holds_up(start: _Start, before: list[Clue], own: list[Clue], trains: bool, 
     reported, reported_before = (any(clue.kind == "launcher" for clue in each) for each in (errors, before))
     # torchrun's table belongs to the line in which its agent spoke of the failure.
     spoke, spoke_before = (any(clue.marks == "agent_failure" for clue in each) for each in (errors, before))
-    if reported and ((spoke_before and not spoke) or (not reported_before and any(map(_closes, before)))):
+    if reported and spoke_before and not spoke:
+        return trains or fails_itself
+    if reported and not reported_before and any(map(_closes, before)):
         return trains and fails_itself
+    if not reported_before and any(_dies(clue) and clue.rank is not None for clue in before):
+        return finishes or fails_itself  # no launcher said that the job had ended, so the steps may be other ranks'
     return trains or fails_itself or reported
 
 
@@ -216,8 +221,8 @@ class _Launch:
         if earlier and steps[0].position < earlier[-1].position and not (steps[0].bar and self._killed):
             return True
         closing = self._closing
-        if closing is None or self._killed:
-            return False
+        if closing is None or self._killed:  # a job that is told to stop may take a few more steps
+            return closing is not None and not steps[0].bar and is_sustained(steps)
         if self._report_end:  # a launcher reports when its workers are dead, so their buffers are empty
             finishes = following is not None and following.marks == "finish"
             return finishes or is_sustained(steps, _STEPS_AFTER_REPORT if earlier else _MORE_THAN_A_BUFFER)
@@ -271,7 +276,9 @@ def last_time(attempt: Attempt) -> float | None:
 
 
 def give_years(events: Sequence[Event], clues: list[Clue]) -> None:
-    times = [event.time for event in events] + [clue.not_before for clue in clues]
+    """torchrun's lines have no year, so take that of any other line: an error, or one just before the job's end."""
+    last_words = (line.time for clue in clues if clue.before for _, line in clue.before.messages())
+    times = chain((event.time for event in events), (clue.not_before for clue in clues), last_words)
     dated = next((moment for moment in times if moment is not None and clocks.is_dated(moment)), None)
     reference = dated or _middle_of_the_last_year()
     for event in events:

@@ -82,11 +82,13 @@ def _of_short_paste(scene: Scene) -> list[Finding]:
         return []
     if any(len(longest_series(course.tail.steps())) > 1 for course in courses):
         return []
-    waits = [clue for clue in scene.clues if clue.role == "hint" and clue.cause in _WAITED_OUT]
-    ends_waiting = any(clue.last_line >= scene.attempt.courses[clue.source].lines for clue in waits)
-    if ends_waiting and sum(clue.count for clue in waits) > 1:
-        suspect = _suspect(waits[-1].cause or "", [clue for clue in waits if clue.cause == waits[-1].cause])
-        return [described(suspect, [suspect], scene)]
+    hints = [clue for clue in scene.clues if clue.role == "hint" and clue.cause]
+    for last in (clue for clue in hints if clue.last_line >= scene.attempt.courses[clue.source].lines):
+        own = [clue for clue in hints if clue.cause == last.cause]
+        still_waiting = last.cause in _WAITED_OUT and sum(clue.count for clue in own) > 1
+        if last.cause and (still_waiting or last.text.startswith("raise ")):  # a traceback that lacks its last line
+            suspect = _suspect(last.cause, own)
+            return [described(suspect, [suspect], scene)]
     if scene.fates.survived or not (lines := unknown_errors(scene.attempt)):
         return []
     summary = "These lines read like an error, and faultbook does not know it."

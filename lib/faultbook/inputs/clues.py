@@ -120,6 +120,7 @@ class Repeats:
     def __init__(self) -> None:
         self.interpreted = 0
         self.clues: dict[int, list[Clue]] = {}  # by key
+        self._meaningful: list[int] = []  # the keys of errors
         self._layouts: dict[int, tuple[re.Pattern[bytes], bool]] = {}  # where the writer is named, and whether a group
 
     def key(self, raw: bytes, hits: list[int], origin: int) -> int:
@@ -133,9 +134,17 @@ class Repeats:
         writer = named.groups() if named else tuple(line.writer for line in split(raw))
         return hash((form, writer, group and group[1], origin))
 
+    def forget(self) -> None:
+        """In another file or launch an error is news again. Other lines are not worth reading twice."""
+        for key in self._meaningful:
+            self.clues.pop(key, None)
+        self._meaningful.clear()
+
     def remember(self, key: int, clues: list[Clue]) -> None:
         if len(self.clues) >= _MOST_REMEMBERED:
             self.clues.clear()
+            self._meaningful.clear()
         # In an exit's line the number is the news, and a launch's first or last line is news each time.
         if not any(clue.marks or "code" in clue.fields or "signal" in clue.fields for clue in clues):
             self.clues[key] = clues
+            self._meaningful += [key] * any(clue.role not in ("fact", "harmless") for clue in clues)

@@ -7,9 +7,12 @@ from msgspec import Struct, field
 
 from faultbook.inputs.lines import Line, shape, split, without_numbers
 from faultbook.inputs.steps import ENOUGH_STEPS, Step, as_step, first_steps, last_steps, longest_series
-from faultbook.units import KIB
+from faultbook.units import KIB, MIB
 
 _SAMPLED_BYTES, _EXCERPT_BYTES, _EXCERPT_LINES = 64 * KIB, 24 * KIB, 120
+# Looking for steps takes about a millisecond. A log gets this many looks, and one more for each so many bytes.
+# Beyond that, only the lines before a new or fatal error are looked at, and the log's end.
+_FREE_LOOKS, _BYTES_FOR_A_LOOK = 100, 16 * MIB
 _OPENING_BYTES, _OPENING_LINES, _REOPENING_BYTES = 8 * KIB, 24, 64 * KIB
 # A paste may begin within an error, which the next rank then repeats. That is no new launch.
 _NO_OPENING = re.compile(r'^\s|File "|frame #|[Ee]rror|ERROR|Exception|Traceback|NCCL|\[rank\d|\.[ch]pp:\d|│')
@@ -67,31 +70,34 @@ class Tracker:
         self._opening: list[bytes] = []  # and of its latest launch
         self._launch_line = 1
         self._searched_to = 0
+        self._looks_left: float = _FREE_LOOKS
 
     def enter(self, data: bytes, base: int, previous_end: int) -> None:
         """`data` holds the next block at `base`. In the data before, that was the offset `previous_end`."""
         self._data = data
+        self._looks_left += len(data) / _BYTES_FOR_A_LOOK
         self.mark += base - previous_end
         self._searched_to += base - previous_end
         if not previous_end:
             self._opening = _opening(data, 0)
 
-    def reach(self, start: int, anchor: int, end: int, number: int) -> bool:
+    def reach(self, start: int, anchor: int, end: int, number: int, *, is_news: bool) -> bool:
         """Note an error on the line from `start` to `end`. True if work went on since the error before."""
         after_bar = self._data.rfind(b"\r", start, anchor)
-        went_on = self._sample(max(start, after_bar), number) or self.went_on
+        went_on = self._sample(max(start, after_bar), number, is_news) or self.went_on
         self.mark, self.mark_line, self._marked, self.went_on = end, number, True, False
         return went_on
 
     def leave(self, end: int, number: int, *, last: bool) -> None:
         """The block ends at `end`, within line `number`."""
         if self._marked and (last or not self.went_on):
-            self.went_on = self._sample(end, number) or self.went_on
+            self.went_on = self._sample(end, number, last) or self.went_on
 
-    def _sample(self, end: int, number: int) -> bool:
+    def _sample(self, end: int, number: int, needed: bool) -> bool:
         start, steps = max(self.mark, 0), self._course.steps
-        if end - start < 8:
+        if end - start < 8 or not (needed or self._looks_left >= 1):
             return False
+        self._looks_left = max(self._looks_left - 1, 0)
         found = last_steps(self._data[max(start, end - _SAMPLED_BYTES) : end], number)
         unseen = len(found) >= ENOUGH_STEPS or number - self.mark_line > _EXCERPT_LINES or end - start > _SAMPLED_BYTES
         if self._marked and self.mark >= 0 and unseen:

@@ -66,7 +66,7 @@ def reads_like_error(line: Line) -> bool:
 def surroundings(place: Place, start: int | None) -> str:
     """What `near` and `unless` see. An exception's begins with its own traceback, at line `start`."""
     before = [line for number, line in islice(place.before, NEAR_BEFORE) if start is None or number >= start - 6]
-    lines = [*reversed(before), place.line, *(line for _, line in islice(place.after, NEAR_AFTER))]
+    lines = [*reversed(before), place.line, *(line for _, line in place.next(NEAR_AFTER))]
     bodies = (line.body[:2000] for line in lines)
     return "\n".join(body if 'File "' in body else tracebacks.as_frame(body) or body for body in bodies)
 
@@ -119,7 +119,7 @@ class Matcher:
                 users.setdefault(anchor.lower() if anchor.isascii() else anchor, []).append(index)
         self._users = list(users.values())
         idle = {at for at, signature in enumerate(self._signatures) if _once_is_enough(signature)}
-        dispensable = {anchor for anchor, own in enumerate(self._users) if own and idle.issuperset(own)}
+        dispensable = {anchor for anchor, own in enumerate(self._users) if idle.issuperset(own)}
         self.anchors = Anchors(list(users), tracebacks.ANCHORS, dispensable)
 
     def hits(self, text: str, body: str) -> list[Hit] | None:

@@ -163,7 +163,7 @@ class Interpreter:
 
     def _rejoined(self, place: Place) -> list[Hit]:
         """Signatures in a message that Rich or a narrow window broke across lines."""
-        rest = [line.body for number, line in place.after[:2] if number - place.number <= 2]
+        rest = [line.body for number, line in place.next(2) if number - place.number <= 2]
         if not rest or len(place.line.body) < 40 or tracebacks.named_exception(rest[0]) or "File " in rest[0]:
             return []
         alone = {hit.signature.id for body in rest for hit in self.matcher.hits(body, body) or []}
@@ -181,7 +181,7 @@ def _from_header(source: str, place: Place, matcher: matching.Matcher) -> list[C
     if raised is None:
         clue = clue_of(source, place.number, place.line, Hit(CUT_OFF, {}))
         ignored = tracebacks.is_ignored(place)
-        uncaught = not ignored and any(tracebacks.is_entry(line.body) for _, line in place.after[:1])
+        uncaught = not ignored and any(tracebacks.is_entry(line.body) for _, line in place.next(1))
         clue.raised = Raised("", "", [last] if last else [], place.number, uncaught=uncaught, ignored=ignored)
         return [clue]
     assert last
@@ -213,7 +213,7 @@ def _note_manner(clue: Clue, place: Place, raised: Raised | None, mention: bool,
         clue.fatal = clue.role != "hint"
         return
     clue.fatal = hooked or bool(raised and raised.uncaught)
-    nearby = [raised.intro, *(line.body[:300] for _, line in place.after[:2])] if careful and raised else []
+    nearby = [raised.intro, *(line.body[:300] for _, line in place.next(2))] if careful and raised else []
     clue.says_retry = any(map(speaks_of_retry, [place.line.body, *nearby]))
     if careful and clue.time is None:
         times = (line.time for _, line in islice(place.earlier(), 100))

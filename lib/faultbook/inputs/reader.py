@@ -38,6 +38,7 @@ class Reader:
         """If the file proves damaged, what came before still counts."""
         course = self._course = self.courses[source] = Course()
         self._source, self._scopes, self._tracker = source, Scopes(source), Tracker(course)
+        self._signatures_seen: set[str] = set()
         self._origin = 0  # of the latest traceback
         self._reopening: int | None = None  # a line ahead, at which the log's opening comes again
         self._start_afresh()
@@ -65,7 +66,7 @@ class Reader:
         self._ended, self._excerpts = False, 0
         self._agents: set[object] = set()
         self.clues.forget()
-        self._repeats.clues.clear()
+        self._repeats.forget()
 
     def _read_hits(self, block: Block, data: bytes, base: int, done: int) -> int:
         """`done` is the offset up to which hits are dealt with. This loop runs for every line of a flood."""
@@ -109,7 +110,9 @@ class Reader:
                     continue
                 self._scopes.apply(clue, place)
                 if clue.role != "fact" or clue.marks:
-                    went_on = self._tracker.reach(start, anchor, end, number)
+                    is_news = clue.fatal or clue.signature not in self._signatures_seen
+                    self._signatures_seen.add(clue.signature)
+                    went_on = self._tracker.reach(start, anchor, end, number, is_news=is_news)
                     self._follow_launches(clue, end, went_on)
                     self._keep_context(clue, place, data, start)
                 steps = self._course.steps

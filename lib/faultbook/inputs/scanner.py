@@ -156,6 +156,12 @@ class Place:
         for ahead, row in enumerate(self._data[end : end + MARGIN].split(b"\n", _MOST_LINES)[:-1]):
             yield from ((self.number + ahead, line) for line in split(row[:REACH]))
 
+    def next(self, count: int) -> list[Numbered]:
+        """The first lines of `after`, without the cost of the rest."""
+        if "after" in vars(self):
+            return self.after[:count]
+        return list(islice((pair for pair in self.later() if self.line.may_share_writer(pair[1])), count))
+
     def moved_to(self, target: Numbered) -> "Place":
         """The place of a line in `after`."""
         at = self.after.index(target)

@@ -120,7 +120,7 @@ def traced(place: Place, raised: Raised) -> Raised | None:
     else:
         raised.ignored = bool(_IGNORED.search(raised.intro)) or _OPTIONAL_IMPORT in raised.intro
     raised.in_thread = "threading.py" in outermost or raised.intro.startswith(("Exception in thread", "Thread "))
-    for _, line in islice(_own(place, place.after), 8):
+    for _, line in islice(_own(place, place.next(64)), 8):
         if is_header(line.body) or _CHAIN.search(line.body):
             raised.chained = not is_header(line.body)
             break
