@@ -29,13 +29,13 @@ ORDINARY = (
     "node-{m}:{step}:{step} [{d}] NCCL INFO AllReduce: opCount {n:x} sendbuff 0x7f{step:x} count {step} datatype 7\n",
     "Epoch 3: {s}%|█████▌    | {n}/1000 [{m:02}:{s:02}<12:40,  {y:.2f}it/s, loss={x:.3f}]\n",
 )
-# As consoles really are: colour, bars that are redrawn, Ray's prefixes and recurring warnings.
+# As consoles really are: bars that are redrawn, colour and recurring warnings. A sample of public ones had about
+# 2 escape sequences and 4 carriage returns in each KB, and so has this.
 CONSOLE = (
-    *["\r {s}%|█████▌    | {n}/1000 [{m:02}:{s:02}<12:40,  {y:.2f}it/s]\x1b[A"] * 40,
-    *["\x1b[36m(Worker pid={pid})\x1b[0m step:{step} - actor/loss:{x:.3f} - actor/grad_norm:{y:.3f} - lr:0.000\n"] * 20,
-    *["\x1b[32m2025-03-01 10:{m:02}:{s:02}\x1b[0m | \x1b[1mINFO\x1b[0m | trainer:log:{n} - iter {step} loss {x:.4f}\n"]
-    * 20,
-    *["{{'loss': {x:.4f}, 'grad_norm': {y:.3f}, 'learning_rate': 2e-05, 'epoch': 0.{n}}}\n"] * 18,
+    *["\r {s}%|█████▌    | {n}/1000 [{m:02}:{s:02}<12:40,  {y:.2f}it/s]"] * 30,
+    *["\x1b[36m(Worker pid={pid})\x1b[0m step:{step} - actor/loss:{x:.3f} - actor/grad_norm:{y:.3f} - lr:0.000\n"] * 7,
+    *["2025-03-01 10:{m:02}:{s:02} | INFO | trainer:log:{n} - iter {step} loss {x:.4f} tokens {step}\n"] * 30,
+    *["{{'loss': {x:.4f}, 'grad_norm': {y:.3f}, 'learning_rate': 2e-05, 'epoch': 0.{n}}}\n"] * 31,
     "[2025-03-01 10:{m:02}:{s:02},{n:03}] [INFO] [logging.py:96:log_dist] [Rank 0] Saving model checkpoint: out/{n}\n",
     "/env/site-packages/torch/utils/checkpoint.py:{n}: UserWarning: None of the inputs have requires_grad=True.\n",
 )

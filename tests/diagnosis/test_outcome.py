@@ -120,3 +120,10 @@ def test_long_training_after_an_interrupt_or_a_report_is_another_launch():
     assert verdict(text=JOB + traceback("KeyboardInterrupt") + steps(400, 3))[0] == "no_end"
     hangup = "WARNING:torch.distributed.elastic.agent.server.api:Received 1 death signal, shutting down workers\n"
     assert verdict(text=JOB + steps(60) + hangup)[1] == "job.killed"
+
+
+def test_an_exception_that_a_library_caught_or_that_is_caught_often_is_only_a_warning():
+    caught, later = traceback("AttributeError: _evt", entry="log"), "No checkpoint found\nStarting training\n"
+    assert verdict(text=caught.replace("/job/", "/env/site-packages/") + later)[0] == "no_end"
+    assert verdict(text=(caught + "next sample\n") * 12 + later)[0] == "no_end"
+    assert verdict(text=caught + later)[0] == "failed"

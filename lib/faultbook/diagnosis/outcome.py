@@ -4,7 +4,7 @@ This is the only place that does. It reads observations and changes none of them
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from math import inf
 
@@ -15,12 +15,13 @@ from faultbook.diagnosis.attempts import NEVER_CAUGHT, Attempt, is_sustained
 from faultbook.diagnosis.ranking import WAITING
 from faultbook.inputs.clues import Clue
 from faultbook.inputs.steps import ENOUGH_STEPS, longest_series
-from faultbook.records.diagnosis import Finding, Outcome
+from faultbook.records.diagnosis import LIBRARY_FRAME, Finding, Outcome
 from faultbook.records.live import Watched
 
 # These keep training from starting, so training after them shows that a fallback worked.
 _AT_START = ("gpu.driver", "network.interface", "network.p2p", "rendezvous.port_in_use")
 _LASTING_LINES = 30  # of steps: more than a loader has fetched ahead when one of its workers fails
+_OFTEN = 8  # with no prefixes, each rank of a node may have printed it once
 _EXIT_LINES = 50  # an error that comes later than this after the last line of work belongs to something else
 _CLEANING_UP = re.compile(
     r"in (?:\w*(?:clean_?up|tear_?down|shutdown|finaliz|atexit)\w*|destroy\w*|finish|close|__del__)$"
@@ -153,8 +154,12 @@ class _Evidence:
         # With stdout and stderr in two files, the errors are in one and the end is in the other.
         self._ended_well = any(map(_is_sure, finishes.values())) and not any(map(_is_final, errors))
         self._waited = any(clue.cause in WAITING or clue.role == "consequence" for clue in errors)
+        self._something_died = any(_is_final(clue) or clue.kind == "exit" for clue in errors)
+        self._catchers = {(clue.rank, clue.pid) for clue in errors}
+        self._catches: Counter[object] = Counter()
         self._spans: dict[object, tuple[float, float]] = defaultdict(lambda: (inf, 0))
         for clue in errors:
+            self._catches[_kind(clue)] += clue.count
             first, last = self._spans[_kind(clue)]
             self._spans[_kind(clue)] = min(first, clue.number), max(last, clue.last_line)
 
@@ -186,6 +191,8 @@ class _Evidence:
             return unclaimed and ((finished and bool(steps) and vouched) or (same_work and is_sustained(steps)))
         if is_sustained(steps, _LASTING_LINES) or (self._ended_well and clue.source not in self._finishes):
             return True
+        if self._is_routine_and_caught(clue):
+            return True
         if clue.tolerated:
             return finished or bool(steps)
         beheaded = bool(clue.raised and clue.raised.frames and clue.raised.start is None)  # it may have been uncaught
@@ -194,6 +201,15 @@ class _Evidence:
         if routine and not beheaded and (went_on or (supervised and steps)):
             return True
         return finished and bool(steps or clue.caught or (unsure and clue.kind != "exit" and not clue.cause))
+
+    def _is_routine_and_caught(self, clue: Clue) -> bool:
+        """Nothing died, the log goes on, and a library caught its own exception or the program caught it often."""
+        if self._something_died or not (clue.raised and clue.caught and clue.cause == "app.exception"):
+            return False
+        in_library = all(LIBRARY_FRAME.search(line.body) for _, line in clue.raised.frames)
+        recurs = self._catches[_kind(clue)] > max(len(self._catchers), _OFTEN)
+        goes_on = self._attempt.courses[clue.source].lines >= self._spans[_kind(clue)][1] + 2
+        return goes_on and (in_library or recurs) and not clue.raised.in_thread
 
     def _series_before(self, clue: Clue) -> set[str]:
         return {step.series for step in self._attempt.steps(clue.source, 0, clue.number)[-20:]}

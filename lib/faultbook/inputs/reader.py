@@ -19,7 +19,7 @@ from faultbook.inputs.scopes import Scopes
 from faultbook.records.diagnosis import Event
 
 _MOST_PRINTED_SOURCES, _MOST_TAILS, _MOST_EXCERPTS = 16, 64, 4
-_LAST_LINES, _RICH_FRAME_LINES = 40, 12
+_LAST_LINES, _RICH_FRAME_LINES, _TRACEBACK_LINES = 40, 12, 1000
 _MAY_HOLD_FRAME = re.compile(rb"File [^ ]|\.py in |Cell In|\xe2\x94\x82|<ipython")
 
 
@@ -39,14 +39,14 @@ class Reader:
         course = self._course = self.courses[source] = Course()
         self._source, self._scopes, self._tracker = source, Scopes(source), Tracker(course)
         self._signatures_seen: set[str] = set()
-        self._origin = 0  # of the latest traceback
+        self._origin = self._origin_ends = 0  # of the latest traceback, and the line up to which it may reach
         self._reopening: int | None = None  # a line ahead, at which the log's opening comes again
         self._start_afresh()
         numerics = self.numerics[source] = NonFiniteTracker()
         damage: list[Exception] = []
         data, end, done = b"", 0, 0
         for block in blocks(_until_damage(chunks, damage), self.matcher.anchors):
-            data, base = block.in_context()
+            data, base = block.in_context() if block.hits or not block.after else (block.data, 0)
             self._tracker.enter(data, base, end)
             end = base + len(block.data)
             if block.hits:
@@ -86,6 +86,9 @@ class Reader:
             raw = data[start:end]
             if tracebacks.HEADER in raw:
                 self._origin = tracebacks.origin(data, start + raw.rfind(tracebacks.HEADER))
+                self._origin_ends = number + _TRACEBACK_LINES
+            elif number > self._origin_ends:
+                self._origin = 0
             if repeats.interpreted < MOST_LINES_READ_IN_FULL:
                 self._interpret(data, start, at, end, number)
             elif (known := repeats.clues.get(key := repeats.key(raw, hits[first:last], self._origin))) is None:
