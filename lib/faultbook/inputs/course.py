@@ -10,9 +10,9 @@ from faultbook.inputs.steps import ENOUGH_STEPS, Step, as_step, first_steps, las
 from faultbook.units import KIB, MIB
 
 _SAMPLED_BYTES, _EXCERPT_BYTES, _EXCERPT_LINES = 64 * KIB, 24 * KIB, 120
-# Looking for steps takes about a millisecond. A log gets this many looks, and one more for each so many bytes.
-# Beyond that, only the lines before a new or fatal error are looked at, and the log's end.
-_FREE_LOOKS, _BYTES_FOR_A_LOOK = 100, 16 * MIB
+# Looking for steps or for the opening lines takes about a millisecond. A log gets this many looks,
+# and one more for each so many bytes. Beyond that, only a new or fatal error gets one, and the log's end.
+_FREE_LOOKS, _BYTES_FOR_A_LOOK = 150, 16 * MIB
 _OPENING_BYTES, _OPENING_LINES, _REOPENING_BYTES = 8 * KIB, 24, 64 * KIB
 # A paste may begin within an error, which the next rank then repeats. That is no new launch.
 _NO_OPENING = re.compile(r'^\s|File "|frame #|[Ee]rror|ERROR|Exception|Traceback|NCCL|\[rank\d|\.[ch]pp:\d|│')
@@ -93,11 +93,15 @@ class Tracker:
         if self._marked and (last or not self.went_on):
             self.went_on = self._sample(end, number, last) or self.went_on
 
+    def _may_look(self, needed: bool) -> bool:
+        allowed = needed or self._looks_left >= 1
+        self._looks_left = max(self._looks_left - 1, 0) if allowed else self._looks_left
+        return allowed
+
     def _sample(self, end: int, number: int, needed: bool) -> bool:
         start, steps = max(self.mark, 0), self._course.steps
-        if end - start < 8 or not (needed or self._looks_left >= 1):
+        if end - start < 8 or not self._may_look(needed):
             return False
-        self._looks_left = max(self._looks_left - 1, 0)
         found = last_steps(self._data[max(start, end - _SAMPLED_BYTES) : end], number)
         unseen = len(found) >= ENOUGH_STEPS or number - self.mark_line > _EXCERPT_LINES or end - start > _SAMPLED_BYTES
         if self._marked and self.mark >= 0 and unseen:
@@ -106,9 +110,9 @@ class Tracker:
         steps += [step for step in found if not steps or step.line >= steps[-1].line]
         return len(longest_series(found)) >= ENOUGH_STEPS
 
-    def find_reopening(self, end: int, number: int) -> int | None:
+    def find_reopening(self, end: int, number: int, *, needed: bool) -> int | None:
         """The line at which the opening lines come again, after an error whose line ends at `end`."""
-        if end < self._searched_to:
+        if end < self._searched_to or not self._may_look(needed):
             return None
         self._searched_to = end + _REOPENING_BYTES // 2
         self._opening = self._opening[: number - self._launch_line]

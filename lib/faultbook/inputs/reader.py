@@ -135,7 +135,7 @@ class Reader:
             self._agents.add((clue.host, clue.task, clue.logger))
         if clue.may_end_launch or clue.marks == "finish":
             self._ended = True
-            self._reopening = self._tracker.find_reopening(end, clue.number) or self._reopening
+            self._reopening = self._tracker.find_reopening(end, clue.number, needed=clue.fatal) or self._reopening
 
     def _keep_context(self, clue: Clue, place: Place, data: bytes, start: int) -> None:
         stops = clue.kind in ("launcher", "exit") or clue.cause == "job.killed"
