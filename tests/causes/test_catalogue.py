@@ -58,6 +58,15 @@ def test_built_in_entries_are_valid():
     check(catalogue, ids)
 
 
+def test_conditions_and_rivals_name_things_that_exist():
+    catalogue = load_catalogue()
+    signatures = catalogue.signature
+    assert {name for signature in signatures for name in signature.beats} <= {each.id for each in signatures}
+    shown = {name for s in signatures for name in (*s.states, *re.findall(r"\(\?P<(\w+)>", s.pattern + s.near))}
+    fixes = [fix for entry in (*signatures, *catalogue.cause) for fix in (*entry.fixes, *entry.futile)]
+    assert {name for fix in fixes for name in (*fix.when, *fix.unless)} <= {*shown, "package"}
+
+
 def test_every_cause_gives_full_advice():
     for cause in load_catalogue().cause:
         assert cause.title and cause.explanation and cause.confirm and cause.fixes and cause.futile, cause.id
