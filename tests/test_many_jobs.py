@@ -192,3 +192,13 @@ def test_one_jobs_files_do_not_look_like_several(name):
 def test_the_example_has_its_two_suspects():
     result = faultbook.jobs(ROOT / "data/jobs/constructed")
     assert {each.host: each.named for each in result.suspect_hosts} == {"gpu07": 0, "gpu08": 1}
+
+
+@pytest.mark.parametrize("separator", "|,;\t")
+def test_sacct_names_the_only_node_of_a_job_whose_gpu_failed(tmp_path, separator):
+    (tmp_path / "slurm-812.out").write_text("RuntimeError: CUDA error: uncorrectable ECC error encountered\n")
+    table = "JobID|State|NodeList\n812|FAILED|gpu016\n".replace("|", separator)
+    (tmp_path / "sacct.txt").write_text(f"$ sacct --parsable2 -o JobID,State,NodeList\n{table}")
+    result = faultbook.jobs(tmp_path)
+    assert [(job.hosts, job.action) for job in result.jobs] == [(["gpu016"], "exclude_hosts")]
+    assert [suspect.host for suspect in result.suspect_hosts] == ["gpu016"]

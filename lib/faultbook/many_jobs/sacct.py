@@ -1,5 +1,6 @@
 """Read saved `sacct --parsable2` output, and add what it knows to the jobs' rows."""
 
+import csv
 import re
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -14,6 +15,9 @@ from faultbook.records.jobs import JobRow
 
 Record = dict[str, str]  # by column, in lower case
 
+# With the separator that `--delimiter` or a spreadsheet chose. The command itself may have been pasted above it.
+_HEADER = re.compile(r'(?i)(?:[\w" ]+([|,;\t]))*[" ]*JobID(?:Raw)?[" ]*(?:([|,;\t])[\w" |,;\t]*|(?(1)|(?!)))$')
+_LINES_BEFORE_HEADER = 8
 _ELAPSED = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)(?:\.\d+)?")
 _GPUS = re.compile(r"gres/gpu=(\d+)|gpu(?::[\w.-]+)?[:=](\d+)")
 # What a state proves of a job whose log shows no cause: the cause, the reason of a kill, and the action.
@@ -36,11 +40,12 @@ def records(path: Path) -> dict[str, Record] | None:
         return None
     try:
         lines = filter(None, text_lines(path))
-        header = [name.strip().lower() for line in islice(lines, 1) for name in line.split("|")]
-        if len(header) < 2 or not {"jobid", "jobidraw"} & set(header):
+        found = next(filter(None, map(_HEADER.match, islice(lines, _LINES_BEFORE_HEADER))), None)
+        if not found:
             return None
-        rows = [dict(zip(header, line.split("|"), strict=False)) for line in lines]
-    except FaultbookError:  # it becomes a row that says why it could not be read
+        names, *table = csv.reader([found.string, *lines], delimiter=found[1] or found[2], skipinitialspace=True)
+        rows = [dict(zip((name.strip().lower() for name in names), row, strict=False)) for row in table]
+    except (FaultbookError, csv.Error):  # it becomes a row that says why it could not be read
         return None
     ids = ((row.get(column, "").strip(), row) for row in rows for column in ("jobidraw", "jobid"))
     return {job_id: row for job_id, row in ids if job_id and "." not in job_id}
@@ -63,7 +68,8 @@ def _hosts(text: str) -> list[str]:
 
 
 def add_to(row: JobRow, record: Record) -> None:
-    row.nodes = _hosts(record.get("nodelist", "")) or row.nodes
+    allocated = _hosts(record.get("nodelist", ""))
+    row.nodes = allocated or row.nodes
     row.state = record.get("state", "").partition(" ")[0].rstrip("+")
     gpus, seconds = _GPUS.search(record.get("alloctres") or record.get("allocgres", "")), _seconds(record)
     if gpus and seconds is not None:
@@ -78,5 +84,7 @@ def add_to(row: JobRow, record: Record) -> None:
         row.ranks, row.hosts = [], []
     elif row.state == "COMPLETED" and row.outcome == "no_end":
         row.outcome, row.action, row.summary = "finished", None, "sacct says COMPLETED."
+    if row.cause == "gpu.hardware" and row.confidence != "possible" and len(allocated) == 1:
+        row.hosts, row.action = allocated, "exclude_hosts"
     if row.reason == "node_failure" and (failed := _hosts(record.get("failednode", ""))):
         row.hosts, row.action = failed, "exclude_hosts"
