@@ -119,6 +119,10 @@ _IN_PLACE = [
     _Rule("authorization header", "Bearer ", r"\bBearer ([\w.~+/=-]{16,})"),
     _Rule("cookie", "cookie", rf"(?i)\bcookie{_QUOTE}?: ?{_QUOTE}?((?:[\w.-]+=[^\s;\"'<]+; )*[\w.-]+=[^\s;\"'<]+)"),
     _Rule("password", "login|sshpass", rf"(?:\blogin\b[^\n|&;]{{0,80}}? -p|sshpass -p) ?{_SHELL_WORD}"),
+    _Rule("password", "password-stdin", rf"\b(?:echo|printf)(?: -n)? {_SHELL_WORD} *\|[^\n|]{{0,200}}--password-stdin"),
+    _Rule(
+        "password", r"login\(", rf"\blogin\((?:[^()\n]{{0,80}}?, ?)??(?:key ?= ?)?{_QUOTE}([\w.+/-]{{12,200}}){_QUOTE}"
+    ),
     _Rule("password", "machine ", rf"\bmachine \S+\s+login \S+\s+password {_SHELL_WORD}", more_lines=2),
     _Rule(
         "password",
@@ -229,6 +233,7 @@ _USERS = [
         "/home|/users?/",
         rf"{_HOMES}(?:(?:([a-z])(?=/\1)|\d+|(?!USER/)[A-Z]{{2,}})/(?=[\w.-]+/)|users/)?{_USER}",
     ),
+    _Rule("user", "/home", r"/home\d*/[\w.-]+/([a-z])/(?=\1)" + _USER),  # a site's name, then the initial
     _Rule("user", "/home-|/u/|~[a-z]", rf"(?:/home-|(?<![\w.])/u/|(?<![^\s\"'=:])~(?=[a-z][\w.-]*/)){_USER}"),
     _Rule("user", r"\\Users\\", rf"\b[A-Z]:\\{{1,2}}Users\\{{1,2}}{_USER}"),
     _Rule(
@@ -281,6 +286,9 @@ _HOSTS = [
     _Rule("host", r"\]:\d", rf"\[{_HOST}\]:\d+"),
     _Rule("host", "tcp://", rf"tcp://{_HOST}:\d"),
     _Rule("host", "srun: error: ", rf"srun: error: {_HOST}: tasks? \d"),
+    _Rule("host", "Nodes? ", rf"(?:Node failure on|srun: (?:error: )?Nodes?) (?!failure)(?=\S*\d){_LISTED}"),
+    _Rule("host", "--exclude|--nodelist", rf"--(?:exclude|nodelist)[= ]{_QUOTE}?(?=\S*\d){_LISTED}"),
+    _Rule("host", " kernel: ", rf"\d\d:\d\d:\d\d\S* {_HOST} kernel: "),  # syslog
     _Rule("host", "slurmstepd-", rf"slurmstepd-{_HOST}:"),
     _Rule("host", r"\*\*\* ", rf"\*\*\* (?:STEP|JOB) \S+ ON {_HOST}"),
     _Rule("host", "on node |Local host:", rf"(?:with PID \d+ on node|Local host:) +{_HOST}"),  # mpirun

@@ -377,3 +377,19 @@ def test_redact_refuses_what_is_no_notebook_and_a_file_that_exists(used, tmp_pat
     assert_refused(cli("redact", tmp_path / "other.json", "-o", tmp_path / "x.ipynb"), "not a notebook")
     with pytest.raises(faultbook.FaultbookError, match="exists"):
         faultbook.redact(used[0], used[0])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "/home/site/z/zebra07/run",
+        "echo zebra07pw | docker login -u ci --password-stdin",
+        'wandb.login(key="zebra07abcdefg")',
+        "srun: error: Node failure on zebra07",
+        "srun: error: Nodes zebra[07-08] are still not ready",
+        "sbatch --exclude=zebra07 job.sh",
+        "Mar  1 10:00:00 zebra07 kernel: NVRM: Xid",
+    ],
+)
+def test_a_name_or_secret_in_a_command_or_a_schedulers_line_goes(line):
+    assert "zebra" not in redacted(line, alias_hosts=True)[0]
