@@ -13,7 +13,8 @@ HEAD = """\
 # Causes
 
 Every cause that `faultbook triage` can name, with its fixes, cheapest first. To add your own, see
-[the catalogue's format](catalogue.md). Fixes that need a GPU or a real cluster have not been run on one.
+[the catalogue's format](catalogue.md). A `<<name>>` is filled in from the log.
+Fixes that need a GPU or a real cluster have not been run on one.
 
 | Id | Meaning |
 |---|---|"""

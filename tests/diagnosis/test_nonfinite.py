@@ -17,7 +17,10 @@ OVERFLOW = (
 
 
 def log(form, bad):
-    return "".join(form.format(step=step, loss="nan" if step in bad else "2.5") + "\n" for step in range(1, 100))
+    return "".join(
+        form.format(step=step, loss="nan" if step in bad else ".5" if step > 60 else "2.5") + "\n"
+        for step in range(1, 100)
+    )
 
 
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)

@@ -127,3 +127,42 @@ def test_an_exception_that_a_library_caught_or_that_is_caught_often_is_only_a_wa
     assert verdict(text=caught.replace("/job/", "/env/site-packages/") + later)[0] == "no_end"
     assert verdict(text=(caught + "next sample\n") * 12 + later)[0] == "no_end"
     assert verdict(text=caught + later)[0] == "failed"
+
+
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+
+
+@pytest.mark.parametrize(("last_words", "outcome"), [("Saving the final model", "failed"), ("Model saved", "finished")])
+def test_a_crash_after_training_is_a_failure_if_more_work_had_begun(last_words, outcome):
+    crash = "srun: error: gpu03: task 0: Segmentation fault (core dumped)\n"
+    assert verdict(text=f"{steps(9)}{DONE}{last_words}\n{crash}")[0] == outcome
+
+
+def test_a_hardware_error_that_a_finished_job_only_quoted_is_a_warning():
+    assert verdict(text=f"{steps(9)}Sample: if you see {ECC}, reboot\n{steps(20, 9)}{DONE}")[0] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("opening", "hosts"), [("", ["gpu02"]), (BANNER, []), (raised(8, LOST_PEER), [])], ids=["ranks", "banner", "rank 8"]
+)
+def test_a_task_of_srun_is_a_rank_only_if_nothing_shows_a_launcher_in_it(opening, hosts):
+    exits = "".join(f"srun: error: gpu0{task + 1}: task {task}: Exited with exit code 1\n" for task in (0, 1))
+    best = faultbook.triage(text=opening + raised(1, ECC) + exits).findings[0]
+    assert (best.hosts, best.action) == (hosts, "exclude_hosts" if hosts else "investigate")
+
+
+@pytest.mark.parametrize(("nodes", "hosts"), [("gpu016", ["gpu016"]), ("gpu[016-017]", []), ("gpu1,gpu2", [])])
+def test_the_only_node_of_a_job_is_the_one_whose_gpu_failed(nodes, hosts):
+    best = faultbook.triage(text=f"SLURM_JOB_NODELIST={nodes}\n" + raised(3, ECC)).findings[0]
+    assert (best.hosts, "--exclude=gpu016" in best.fixes[0].code) == (hosts, bool(hosts))
+
+
+@pytest.mark.parametrize(("elapsed", "action"), [("11:59:30", "requeue"), ("00:19", "investigate")])
+def test_a_bar_that_stopped_long_before_the_time_limit_is_not_requeued(elapsed, action):
+    bars = "".join(f"\r  2%|#  | {step}/1000 [{elapsed}<16:00,  1.00it/s]" for step in range(20))
+    limit = "slurmstepd: error: *** JOB 81 ON gpu016 CANCELLED AT 2025-03-01T22:00:00 DUE TO TIME LIMIT ***\n"
+    assert faultbook.triage(text=f"2025-03-01 10:00:00 INFO Starting\n{bars}\n{limit}").findings[0].action == action
+
+
+def test_a_stuck_job_that_has_printed_nothing_gets_advice():
+    assert verdict(text="", hung=True)[1] == "job.stalled"

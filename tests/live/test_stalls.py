@@ -82,3 +82,9 @@ def test_a_traced_job_does_not_notice_that_its_record_is_gone(tmp_path):
     job = [sys.executable, "-c", f"import shutil, time; shutil.rmtree({str(tmp_path)!r}, True); time.sleep(1)"]
     done = run_watched(tmp_path, job, "--trace")
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_job_is_not_killed_for_the_silence_of_its_buffer(tmp_path):
+    script = "import time\nfor step in range(60):\n    print('step', step)\n    time.sleep(0.1)"
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    assert run_watched(tmp_path, [sys.executable, "-c", script], "--kill-after", 4, env=buffered).returncode == 0

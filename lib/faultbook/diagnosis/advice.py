@@ -19,7 +19,7 @@ Shown = dict[str, set[str]]
 _PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)[/\\]")
 _SIGNAL_REASONS = {"HUP": "hangup", "1": "hangup", "Hangup": "hangup", "INT": "interrupt", "2": "interrupt"}
 _PLACEHOLDER = re.compile(r"<<(\w+)>>")
-_SAFE_TO_PASTE = re.compile(r"[\w/][\w./:@+-]{0,200}", re.ASCII)
+_SAFE_TO_PASTE = re.compile(r"[\w/][\w./:@+,-]{0,200}", re.ASCII)
 _BOUND = re.compile(r"(<=|>=|<|>|==)\s*(\d+(?:\.\d+)*)")
 _COMPARISONS: dict[str, Callable[[tuple[int, ...], tuple[int, ...]], bool]] = {
     "<": operator.lt,
@@ -39,9 +39,18 @@ def complete(diagnosis: Diagnosis, clues: Sequence[Clue], catalogue: Catalogue) 
             finding.details["reason"] = _reason_of_kill(finding, own)
         user_code.add_to(finding, own, clues)
         shown = _shown(finding, diagnosis, own, clues)
+        if finding.action == "exclude_hosts" and not finding.hosts and len(shown["only_node"]) == 1:
+            finding.hosts = sorted(shown["only_node"])
+        shown["hosts"] = {",".join(finding.hosts)}
         messages = [signatures[name] for name in dict.fromkeys(clue.signature for clue in own) if name in signatures]
         _fit_fixes(finding, messages, catalogue[finding.cause].fixes, shown)
         finding.action = _action(finding, messages)
+
+
+def in_general(catalogue: Catalogue, notebook: str) -> list[Finding]:
+    """The advice for each cause of a notebook, as for a log that shows no platform."""
+    causes = (cause for cause in catalogue.cause if cause.notebook == notebook)
+    return [cause.finding("possible", "", fixes=_fitted(cause.fixes, {})) for cause in causes]
 
 
 def _reason_of_kill(finding: Finding, own: Sequence[Clue]) -> str:

@@ -23,6 +23,7 @@ _AT_START = ("gpu.driver", "network.interface", "network.p2p", "rendezvous.port_
 _LASTING_LINES = 30  # of steps: more than a loader has fetched ahead when one of its workers fails
 _OFTEN = 8  # with no prefixes, each rank of a node may have printed it once
 _EXIT_LINES = 50  # an error that comes later than this after the last line of work belongs to something else
+_MORE_WORK = re.compile(r"(?i)\b(?:saving|writing|loading|starting|evaluating|merging|converting|pushing)\b")
 _CLEANING_UP = re.compile(
     r"in (?:\w*(?:clean_?up|tear_?down|shutdown|finaliz|atexit)\w*|destroy\w*|finish|close|__del__)$"
 )
@@ -41,7 +42,7 @@ class Fates(Struct):
 def fates(attempt: Attempt) -> Fates:
     finishes = _finishes(attempt)
     errors = [clue for clue in attempt.clues if _is_error(clue)]
-    late = _after_the_work(errors, finishes)
+    late = _after_the_work(errors, finishes, attempt)
     evidence = _Evidence(attempt, errors, finishes)
     standing = [clue for clue in errors if id(clue) not in late and not evidence.outlived(clue)]
     # An exception that was caught only to be raised again is printed together with the fatal one.
@@ -119,7 +120,7 @@ def _finishes(attempt: Attempt) -> dict[str, Clue]:
     return found
 
 
-def _after_the_work(errors: Sequence[Clue], finishes: dict[str, Clue]) -> set[int]:
+def _after_the_work(errors: Sequence[Clue], finishes: dict[str, Clue], attempt: Attempt) -> set[int]:
     """The `id` of the errors at exit. None are, if one of them shows that work was still being done, such as saving."""
     late: dict[str, list[Clue]] = defaultdict(list)
     for clue in errors:
@@ -129,7 +130,10 @@ def _after_the_work(errors: Sequence[Clue], finishes: dict[str, Clue]) -> set[in
     for source, own in late.items():
         first = min(clue.raised.start or clue.number if clue.raised else clue.number for clue in own)
         explained = any(clue.raised and clue.fatal for clue in own)
-        if first - finishes[source].last_line <= _EXIT_LINES and all(_fits_an_exit(clue, explained) for clue in own):
+        since = [line for at, line in attempt.courses[source].tail.messages() if finishes[source].number < at < first]
+        is_soon = first - finishes[source].last_line <= _EXIT_LINES
+        at_work = any(_MORE_WORK.search(line.body) for line in since[-1:])
+        if is_soon and not at_work and all(_fits_an_exit(clue, explained) for clue in own):
             found |= set(map(id, own))
     return found
 
@@ -173,12 +177,15 @@ class _Evidence:
     def outlived(self, clue: Clue) -> bool:
         if _is_noise(clue):
             return True
-        if clue.kind == "launcher" or (clue.cause in NEVER_CAUGHT and clue.role == "cause" and not clue.caught):
+        if clue.kind == "launcher":
             return False
         steps = longest_series(self._attempt.steps(clue.source, clue.last_line))
         went_on = len(steps) >= ENOUGH_STEPS
         finish = self._finishes.get(clue.source)
         finished = bool(finish and finish.last_line > clue.last_line and (_is_sure(finish) or steps))
+        if clue.cause in NEVER_CAUGHT and clue.role == "cause" and not clue.caught:
+            # It was another process's, or only quoted.
+            return went_on and finished and finish is not None and _is_sure(finish) and not clue.fatal
         supervised = clue.source in self._supervised
         if went_on and self._recurs_between_steps(clue):  # no process dies twice
             return True

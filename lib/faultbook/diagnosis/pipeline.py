@@ -32,7 +32,7 @@ def triage(
     `tap` is given all the text of the logs, chunk by chunk.
     """
     catalogue = load_catalogue()
-    intake = take_in(paths, text, catalogue, progress, tap)
+    intake = take_in(paths, text, catalogue, progress, tap, empty_is_log=hung)
     if intake.saved:
         return intake.saved
     scenes = _scenes(intake, catalogue)

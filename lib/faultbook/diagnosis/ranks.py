@@ -57,9 +57,11 @@ def resolve(clues: list[Clue], facts: JobFacts) -> None:
 
 def _tasks_are_nodes(clues: list[Clue]) -> bool:
     """srun and mpirun start either the ranks or, on each node, a launcher of them."""
-    if any(clue.launcher in ("torchrun", "spawn", "deepspeed") for clue in clues):
+    if any(clue.launcher in ("torchrun", "spawn", "deepspeed") or clue.marks == "launch" for clue in clues):
         return True
     tasked = [clue for clue in clues if clue.task is not None]
+    if tasked and max(clue.rank or 0 for clue in clues) > max(clue.task or 0 for clue in tasked):
+        return True
     devices = {(clue.task, clue.device) for clue in tasked if clue.device is not None}
     return len(devices) > len({task for task, _ in devices}) or any(
         clue.rank not in (None, clue.task) or max(clue.label or 0, clue.local_rank or 0) > (clue.task or 0)

@@ -1,5 +1,6 @@
 """Explain a job that was stuck: its owner says so, or its log shows a long silence or endless retries before a kill."""
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -22,6 +23,7 @@ from faultbook.units import duration_text
 _LONG_AFTER_STEP_S, _LONG_OTHERWISE_S, _TIMES_A_PAUSE = 600, 1800, 5
 _SHUTTING_DOWN_S = 5  # what a job prints this close to its kill may be its answer to the signal
 _RETRIES, _RECENT_LINES, _PHASE_LINES, _QUOTED = 3, 20, 40, 3
+_ELAPSED = re.compile(r"\d \[(?:(\d{1,4}):)?(\d\d):(\d\d)<")
 _IN_TRAINING = "It stops after a step of training."
 
 
@@ -102,12 +104,29 @@ def explained(findings: list[Finding], scene: Scene, matcher: matching.Matcher, 
             return findings
         stuck = _stalled(scene, logs, silence)
     if stuck is None:
-        if kill and any(_was_working(words) for words in logs):
+        if kill and (gap := _unaccounted_s(logs, stops)):
+            kill.notes.append(f"Its last progress bar leaves {duration_text(gap)} unexplained, so it may have hung.")
+        elif kill and any(_was_working(words) for words in logs):
             kill.details["progressing"] = True
         return findings
     if kill:
         kill.notes.append("This ended a job that was already stuck.")
     return [stuck, *(finding for finding in findings if finding.cause != stuck.cause)]
+
+
+def _unaccounted_s(logs: Sequence[LastWords], stops: Sequence[Clue]) -> float | None:
+    """A bar has no clock, but says how long it has run. This is the rest of the time from the line before it."""
+    stop = min((clue.time for clue in stops if clue.time is not None), default=None)
+    if stop is None or len(logs) != 1:
+        return None
+    times, body = _times(logs[0], stop), logs[0].messages[-1][1].body
+    bar = _ELAPSED.search(body)
+    if not (times and bar) or "epoch" in body.lower():  # a bar for each epoch says nothing of those before it
+        return None
+    hours, minutes, seconds = (int(part or 0) for part in bar.groups())
+    elapsed = (hours * 60 + minutes) * 60 + seconds
+    gap = stop - max(times) - elapsed
+    return gap if gap > max(_LONG_OTHERWISE_S, elapsed) else None
 
 
 def _was_working(words: LastWords) -> bool:

@@ -21,6 +21,7 @@ from faultbook.records.live import Watched
 from faultbook.records.stored import begins_as_result, from_json, is_result
 from faultbook.units import size_text
 
+_EMPTY = "it is empty"
 _MOST_UNREAD = 200
 _MOST_NESTED_ARCHIVES = 3
 _PROGRESS_EVERY_S = 1.0
@@ -165,7 +166,7 @@ class _Sorter:
             ending.lines = 0
             if isinstance(item.content, Path) and item.content.is_fifo():
                 raise Unreadable("it is a pipe that nothing wrote to")
-            raise Unreadable("it is binary (all zeros)" if b"\0\0\0\0" in stream.head else "it is empty")
+            raise Unreadable("it is binary (all zeros)" if b"\0\0\0\0" in stream.head else _EMPTY)
         intake.sources.append(Source(item.name, stream.size, ending.lines))
 
 
@@ -175,7 +176,9 @@ def take_in(
     catalogue: Catalogue,
     progress: Callable[[str], None] | None,
     tap: Tap | None = None,
+    empty_is_log: bool = False,
 ) -> Intake:
+    """`empty_is_log`: a job that is stuck may have printed nothing yet."""
     found = gather(paths, text)
     intake = Intake(Reader(catalogue), unread=found.unread, missing=found.missing)
     sorter = _Sorter(intake, progress, tap)
@@ -186,6 +189,8 @@ def take_in(
     else:
         sorter.take_all([Input(item.name, item.content) for item in sorter.archives])
     _read_others(intake, sorter.dumps, found.records)
+    if empty_is_log and not (intake.sources or intake.records):
+        intake.sources = [Source(item.source, 0, 0) for item in intake.unread if item.reason == _EMPTY]
     salvaged = sorter.read_in_part and any(clue.role in ("cause", "consequence") for clue in intake.reader.clues.kept)
     if not (intake.sources or intake.records or salvaged):
         intake.saved = _saved_diagnosis(sorter.saved, intake.unread)

@@ -14,7 +14,7 @@ from faultbook.units import KIB
 
 Measure = Literal["loss", "grad_norm", "loss_scale"]
 
-_VALUE = r"(?:tensor\(\[?)?(?P<value>[-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|(?:nan|inf(?:inity)?)\b))"
+_VALUE = r"(?:tensor\(\[?)?(?P<value>[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf(?:inity)?)\b))"
 _NAMED = re.compile(
     r"(?<![\w/.-])(?P<name>(?:(?:val\w*|eval\w*|test|best|min|max) )?"
     r"[\w/.-]{0,30}?(?:loss(?:[ _]scale)?|grad(?:ient)?[ _-]?norm|gnorm)[\w/]{0,20})"

@@ -179,6 +179,8 @@ def watch(
     given = environment.inherited()
     given |= environment.recorder_settings(given, folder, environment.torch_version(command))
     given |= environment.trace_settings(given, folder) if trace else {}
+    if stalls.kill_after_s:  # or a healthy job is killed for the silence of its buffer
+        given.setdefault("PYTHONUNBUFFERED", "1")
     start = time.monotonic()
 
     def clock() -> float:

@@ -13,6 +13,7 @@ from faultbook.causes.catalogue import load_catalogue
 from faultbook.children import Launcher, Place, Progress
 from faultbook.classes import class_named
 from faultbook.cluster.merging import open_saved
+from faultbook.diagnosis import advice
 from faultbook.drills import registry
 from faultbook.drills.runner import drill
 from faultbook.errors import FaultbookError
@@ -372,7 +373,7 @@ class Investigation(MeasuringPage, IncidentPage):
 
     def fixes(self) -> None:
         """The fixes for the incident's cause, those that do not work, and the class's other causes."""
-        kinds = [c.finding("possible", "") for c in load_catalogue().cause if c.notebook == self._class.notebook]
+        kinds = advice.in_general(load_catalogue(), self._class.notebook)
         self._show_diagnosis(lambda diagnosis: pages.class_fixes(self._class, diagnosis, self._checks, kinds))
 
     def summary(self) -> None:

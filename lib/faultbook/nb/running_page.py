@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from faultbook.case import Logs
 from faultbook.causes.catalogue import load_catalogue
 from faultbook.children import Progress
+from faultbook.diagnosis import advice
 from faultbook.diagnosis.pace import Pace, read_pace
 from faultbook.diagnosis.pipeline import triage
 from faultbook.drills.staging import interpreter
@@ -152,5 +153,5 @@ class RunningJob(Triage):
 
     def fixes(self) -> None:
         """The fixes for each finding and warning, and those for this notebook's other causes."""
-        causes = [cause.finding("possible", "") for cause in load_catalogue().cause if cause.notebook == _NOTEBOOK]
+        causes = advice.in_general(load_catalogue(), _NOTEBOOK)
         self._show_diagnosis(lambda diagnosis: pages.fixes_of([*diagnosis.findings[:1], *diagnosis.warnings], causes))

@@ -106,14 +106,17 @@ def saved_log(path: str, source: str) -> KernelLog:
         open(os.path.expanduser(path), "rb").close()
     except OSError as error:
         raise FaultbookError(f"cannot read {source}: {error.strerror}") from error
-    scan, first, from_kernel, gap = xids.Scan(), "", False, ""
+    scan, first, gap = xids.Scan(), "", ""
+    lines = stamped = named = 0
     try:
         for line in text_lines(path):
             scan.add(line)
-            first, from_kernel = first or line.strip(), from_kernel or bool(_KERNEL_LINE.search(line[:300]))
+            first, lines = first or line.strip(), lines + 1
+            if _KERNEL_LINE.search(line[:300]):
+                stamped, named = stamped + 1, named + ("kernel" in line or "NVRM" in line)
     except FaultbookError as error:
         gap = str(error).replace(path, source)
-    if not (gap or from_kernel):
+    if not (gap or named or 4 * stamped > lines):  # a job may print a time in the same form
         gap = f"{source} holds no line of a kernel log: it " + (f"begins with {first[:80]!r}" if first else "is empty")
     return KernelLog(source, list(scan), gap)
 
