@@ -54,7 +54,7 @@ class Fingerprint(Struct):
     quoted: bool = True  # the verdict rests on it
 
 
-class Card(Struct, kw_only=True):
+class IncidentCard(Struct, kw_only=True):
     """`incident.json`. Cases of the first release have none."""
 
     id: str
@@ -68,7 +68,7 @@ class Card(Struct, kw_only=True):
 class Contents(Struct, kw_only=True):
     """An incident as it was at one moment."""
 
-    card: Card
+    card: IncidentCard
     is_open: bool = True
     diagnosis: Diagnosis | None = None
     results: dict[str, Result] = {}  # by file name, oldest first
@@ -190,7 +190,7 @@ class Case:
 
     def _open_id(self) -> str:
         with contextlib.suppress(FaultbookError):
-            if re.fullmatch(r"[\w-]+", stored := _read_json(self.folder / _CARD, Card).id):
+            if re.fullmatch(r"[\w-]+", stored := _read_json(self.folder / _CARD, IncidentCard).id):
                 return stored
         unused = (f"0-{number}" for number in itertools.count(1))
         return next(name for name in unused if not os.path.exists(self.folder / _EARLIER / name))
@@ -209,11 +209,11 @@ class Case:
         (home / _MARKER).touch()  # an earlier incident is a case of its own, for `faultbook postmortem`
         return home
 
-    def _card(self, incident: str) -> Card:
+    def _card(self, incident: str) -> IncidentCard:
         try:
-            return structs.replace(_read_json(self._home(incident) / _CARD, Card), id=incident)
+            return structs.replace(_read_json(self._home(incident) / _CARD, IncidentCard), id=incident)
         except FaultbookError:
-            return Card(id=incident)
+            return IncidentCard(id=incident)
 
     def _read(self, incident: str) -> Contents:
         home = self._home(incident)

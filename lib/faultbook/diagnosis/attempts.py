@@ -144,11 +144,11 @@ def _closes(clue: Clue) -> bool:
 def _candidates(marks: list[Clue], course: Course) -> list[_Start]:
     found: list[_Start] = []
     alone = not any(map(_shows_several_processes, marks)) and not _on_several_nodes(marks)
-    launch = _Launch(0, course, alone)
+    launch = _LaunchSoFar(0, course, alone)
     for clue in [*marks, None]:
         if start := launch.ends_before(clue):
             found.append(start)
-            earlier, launch = launch.clues, _Launch(start.after, course, launch.alone)
+            earlier, launch = launch.clues, _LaunchSoFar(start.after, course, launch.alone)
             for moved in earlier[bisect_right(earlier, start.after, key=lambda each: each.number) :]:
                 launch.add(moved)
         if clue:
@@ -163,7 +163,7 @@ def _shows_several_processes(clue: Clue) -> bool:
     return named or in_library or clue.role == "consequence" or clue.kind == "hang" or clue.marks == "launch"
 
 
-class _Launch:
+class _LaunchSoFar:
     """What one launch has shown so far, as its log is gone through."""
 
     def __init__(self, after: int, course: Course, alone: bool) -> None:

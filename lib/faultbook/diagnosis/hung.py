@@ -43,7 +43,7 @@ class Silence(NamedTuple):
         return str(Path(self.watched.folder) / self.stall.file)
 
 
-class _Place(NamedTuple):
+class _RanksAtLine(NamedTuple):
     """Ranks of any node that are at one line."""
 
     ranks: list[int]
@@ -108,16 +108,16 @@ def last_silences(records: Sequence[Watched], findings: Sequence[Finding]) -> li
     return silences if len(ranks) == len(set(ranks)) else silences[:1]  # they are different jobs
 
 
-def _places(silences: Sequence[Silence]) -> list[_Place]:
+def _places(silences: Sequence[Silence]) -> list[_RanksAtLine]:
     """Those that do not wait come first, and then the smallest."""
-    places: dict[object, _Place] = {}
+    places: dict[object, _RanksAtLine] = {}
     for watched, stall in silences:
         workers = {worker.rank: worker.fetching for worker in stall.stacks.workers}
         for group in stall.stacks.groups:
             call, loading = group.collective or group.waiting or waiting_in(group.frames), in_loader(group.frames)
             for ranks in [[rank] for rank in group.ranks] or [[]]:
                 frames = [*(workers.get(ranks[0], []) if ranks and loading else []), *group.frames]
-                new = _Place(ranks, len(ranks) or len(group.pids), {watched.host}, call, frames, loading)
+                new = _RanksAtLine(ranks, len(ranks) or len(group.pids), {watched.host}, call, frames, loading)
                 frame = new.own or (frames[0] if frames else None)
                 key = (call, frame and (Path(frame.file).name, frame.line))
                 if old := places.get(key):
@@ -127,20 +127,20 @@ def _places(silences: Sequence[Silence]) -> list[_Place]:
     return sorted(places.values(), key=lambda place: (bool(place.call), place.size, place.ranks))
 
 
-def _is_mismatch(places: Sequence[_Place]) -> bool:
+def _is_mismatch(places: Sequence[_RanksAtLine]) -> bool:
     calls = {place.call for place in places if not needs_result(place.call)}
     return "" not in calls and len(calls) > 1 and not calls <= _TRANSFERS
 
 
-def _ranks_of(places: Sequence[_Place]) -> list[int]:
+def _ranks_of(places: Sequence[_RanksAtLine]) -> list[int]:
     return sorted(rank for place in places for rank in place.ranks)
 
 
-def _count(places: Sequence[_Place]) -> int:
+def _count(places: Sequence[_RanksAtLine]) -> int:
     return sum(place.size for place in places)
 
 
-def _at_fault(outside: list[_Place], waiting: list[_Place]) -> list[_Place]:
+def _at_fault(outside: list[_RanksAtLine], waiting: list[_RanksAtLine]) -> list[_RanksAtLine]:
     """Those that are awaited, unless a few ranks called a collective that all the others went past."""
     if any(place.loading for place in outside) or any(needs_result(p.call) or "(" in p.call for p in waiting):
         return outside
@@ -163,7 +163,7 @@ def _verdict(silences: Sequence[Silence], world_size: int) -> Finding:
     stuck = all(silence.stuck for silence in telling)
     cause, notes = "job.stalled", []
     confidence: Confidence = "likely" if stuck else "possible"
-    faulty: list[_Place] = []
+    faulty: list[_RanksAtLine] = []
     if stuck and waiting and (outside or gone):
         cause, faulty = "collective.absent_rank", _at_fault(outside, waiting) if outside else []
     elif stuck and _is_mismatch(places):

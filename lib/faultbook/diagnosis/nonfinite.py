@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from faultbook.causes.catalogue import load_catalogue
-from faultbook.inputs.progress import Measure, NonFiniteTracker, Step, Streak
+from faultbook.inputs.progress import Measure, NonFiniteTracker, ProgressLine, Streak
 from faultbook.records.diagnosis import Confidence, Diagnosis, Evidence, Finding
 from faultbook.units import ranks_text
 
@@ -33,20 +33,20 @@ def _is_ruin(streak: Streak) -> bool:
     return streak.count > 2 and steps > (5 if streak.after_finite else _OVERFLOWS_OF_A_START)
 
 
-def _when(step: Step) -> str:
+def _when(step: ProgressLine) -> str:
     if step.number is None:
         return f"in epoch {step.epoch}" if step.epoch else f"on line {step.line:,}"
     return f"at step {step.number:,}" + (f" of epoch {step.epoch}" if step.epoch.isdigit() else "")
 
 
-def _went_bad(measure: Measure, step: Step) -> str:
+def _went_bad(measure: Measure, step: ProgressLine) -> str:
     value = step.values[measure]
     if measure == "loss_scale":
         return f"The loss scale fell to {value:g} {_when(step)}"
     return f"{_WORDS[measure]} became {'infinite' if abs(value) == float('inf') else 'NaN'} {_when(step)}"
 
 
-def _finding(confidence: Confidence, summary: str, source: str, measure: Measure, first: Step) -> Finding:
+def _finding(confidence: Confidence, summary: str, source: str, measure: Measure, first: ProgressLine) -> Finding:
     return load_catalogue()[NONFINITE].finding(
         confidence,
         summary,

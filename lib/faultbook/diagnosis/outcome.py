@@ -43,7 +43,7 @@ def fates(attempt: Attempt) -> Fates:
     finishes = _finishes(attempt)
     errors = [clue for clue in attempt.clues if _is_error(clue)]
     late = _after_the_work(errors, finishes, attempt)
-    evidence = _Evidence(attempt, errors, finishes)
+    evidence = _Aftermath(attempt, errors, finishes)
     standing = [clue for clue in errors if id(clue) not in late and not evidence.outlived(clue)]
     # An exception that was caught only to be raised again is printed together with the fatal one.
     last_acts = {evidence.burst(clue) for clue in standing if clue.fatal and clue.raised}
@@ -148,7 +148,7 @@ def _fits_an_exit(clue: Clue, explained: bool) -> bool:
     return not (ends_any_work and clue.role == "cause")
 
 
-class _Evidence:
+class _Aftermath:
     """What a launch shows after each of its errors."""
 
     def __init__(self, attempt: Attempt, errors: Sequence[Clue], finishes: dict[str, Clue]) -> None:

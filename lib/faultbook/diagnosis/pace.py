@@ -9,14 +9,14 @@ from faultbook.diagnosis.stragglers import Lateness, lateness
 from faultbook.files import PathLike
 from faultbook.inputs import watch_record
 from faultbook.inputs.intake import take_in
-from faultbook.inputs.progress import Step, steps_in
-from faultbook.inputs.sources import Text
+from faultbook.inputs.progress import ProgressLine, steps_in
+from faultbook.inputs.sources import LogText
 
 _MOST_ROWS = 8000
 
 
 class Pace(Struct):
-    steps: list[Step]  # of a long run, an even sample
+    steps: list[ProgressLine]  # of a long run, an even sample
     lateness: Lateness | None  # None without dumps of several ranks
 
 
@@ -41,7 +41,7 @@ class _ProgressRows:
                 self.rows, self._every = self.rows[::2], 2 * self._every
 
 
-def read_pace(paths: Sequence[PathLike], text: Text | None) -> Pace:
+def read_pace(paths: Sequence[PathLike], text: LogText | None) -> Pace:
     progress = _ProgressRows()
     intake = take_in(paths, text, load_catalogue(), None, progress.feed)
     progress.feed(b"\n")

@@ -8,7 +8,7 @@ from faultbook.diagnosis.findings import Scene
 from faultbook.files import PathLike
 from faultbook.inputs.clues import MOST_CLUES, Clue
 from faultbook.inputs.intake import Intake, take_in
-from faultbook.inputs.sources import Text
+from faultbook.inputs.sources import LogText
 from faultbook.many_jobs.grouping import several_jobs
 from faultbook.records.diagnosis import Diagnosis, Event, Finding
 
@@ -19,7 +19,7 @@ _STAGES_APART_S = 120  # a script starts its next stage within this, and a perso
 
 def triage(
     *paths: PathLike,
-    text: Text | None = None,
+    text: LogText | None = None,
     progress: Callable[[str], None] | None = None,
     hung: bool = False,
     tap: Callable[[bytes], None] | None = None,

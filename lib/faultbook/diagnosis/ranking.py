@@ -16,7 +16,7 @@ from faultbook.records.hangs import WAITS
 #   waiting   a rank gave up on another, which any fault of that other explains
 #   stopped   a signal from outside, as schedulers also send once a node has failed
 #   weak      hints, and errors that the program handled
-Kind = Literal["specific", "death", "waiting", "stopped", "weak"]
+SuspectKind = Literal["specific", "death", "waiting", "stopped", "weak"]
 _KINDS = ("specific", "death", "waiting", "stopped", "weak")
 SURENESS = ("certain", "likely", "possible")
 
@@ -29,7 +29,7 @@ _STALE_S = 2 * 86400  # more than any difference between two logs' time zones
 
 class Suspect(Struct):
     cause: str
-    kind: Kind
+    kind: SuspectKind
     clues: list[Clue]  # the deciding one first
     finding: Finding | None = None  # a hang comes explained
 
@@ -42,7 +42,7 @@ class Suspect(Struct):
         return {clue.rank for clue in self.clues if clue.rank is not None}
 
 
-def kind_of(clue: Clue) -> Kind:
+def kind_of(clue: Clue) -> SuspectKind:
     if clue.role != "cause" or clue.tolerated:
         return "death" if clue.role == "hint" and clue.raised and not clue.tolerated else "weak"
     if clue.cause in WAITING:

@@ -7,14 +7,14 @@ from itertools import pairwise
 from faultbook.diagnosis import exits
 from faultbook.diagnosis.attempts import Attempt
 from faultbook.diagnosis.findings import Scene, described, unexplained, warning
-from faultbook.diagnosis.ranking import SURENESS, WAITING, Kind, Suspect, kind_of, ranked
+from faultbook.diagnosis.ranking import SURENESS, WAITING, Suspect, SuspectKind, kind_of, ranked
 from faultbook.inputs.clues import Clue
 from faultbook.inputs.meaning import CUT_OFF, EXCEPTION
 from faultbook.inputs.steps import ENOUGH_STEPS, longest_series
 from faultbook.records.diagnosis import Event, Evidence, Finding
 from faultbook.records.dumps import Dump
 
-_STRENGTH: dict[Kind, int] = {"specific": 0, "waiting": 1, "stopped": 1, "death": 2, "weak": 3}
+_STRENGTH: dict[SuspectKind, int] = {"specific": 0, "waiting": 1, "stopped": 1, "death": 2, "weak": 3}
 _MOST_FINDINGS, _MOST_WARNINGS, _MOST_UNKNOWN = 4, 3, 5
 _CHAIN_LINES = 400
 _PASTE_LINES = 15  # nobody pastes so few lines of a job that is well

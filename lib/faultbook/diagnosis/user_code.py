@@ -7,7 +7,7 @@ from faultbook.inputs.clues import Clue
 from faultbook.inputs.tracebacks import as_frame
 from faultbook.records.diagnosis import LIBRARY_FRAME, CodeLine, Finding
 
-Frame = tuple[str, int, str]  # file, line and function
+UserFrame = tuple[str, int, str]  # file, line and function
 
 _MOST_GROUPS = 8
 _PRINTED = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d{1,9})(?:, in (?P<function>\S+))?')
@@ -24,7 +24,7 @@ def is_users(file: str) -> bool:
     return not LIBRARY_FRAME.search(file) and not _NOT_WRITTEN_BY_USER.search(file)
 
 
-def innermost(stack: Iterable[str]) -> Frame | None:
+def innermost(stack: Iterable[str]) -> UserFrame | None:
     """The user's frame in a stack whose innermost frame comes first, as a traceback or a recorder spells them."""
     for text in stack:
         if (found := _PRINTED.search(text) or _RECORDED.fullmatch(text)) and is_users(found["file"]):
@@ -32,9 +32,9 @@ def innermost(stack: Iterable[str]) -> Frame | None:
     return None
 
 
-def grouped(places: Iterable[tuple[int | None, Frame]], at_fault: Collection[int]) -> list[CodeLine]:
+def grouped(places: Iterable[tuple[int | None, UserFrame]], at_fault: Collection[int]) -> list[CodeLine]:
     """One line for the ranks that share a frame. Those at fault come first."""
-    groups: dict[Frame, list[int]] = {}
+    groups: dict[UserFrame, list[int]] = {}
     for rank, frame in places:
         groups.setdefault(frame, []).extend([] if rank is None else [rank])
     lines = [
@@ -48,7 +48,7 @@ def add_to(finding: Finding, own: Sequence[Clue], clues: Sequence[Clue]) -> None
     """Fill in `code` from the tracebacks. `own` are the finding's clues, and `clues` all those of the job."""
     if finding.code and not finding.hang:
         return
-    places: dict[int | None, Frame] = {}
+    places: dict[int | None, UserFrame] = {}
     for line in finding.code:
         ranks: Sequence[int | None] = line.ranks
         places |= dict.fromkeys(ranks or [None], (line.file, line.line, line.function))

@@ -58,7 +58,7 @@ _HEADING = "Traceback (most recent call last)"
 _FRAME = re.compile(r'File \\?"[^\n]*", line \d')
 _LEADING_TIME = re.compile(rb'^(?:[^\n]{0,40}?|\{"log":[^\n]*"time": ?"[\d-]+T)(\d\d:\d\d:\d\d)', re.MULTILINE)
 
-Order = Literal["lines", "entries"]  # what is newest first: every line, or entries whose own lines are in order
+Reversal = Literal["lines", "entries"]  # what is newest first: every line, or entries whose own lines are in order
 
 
 class LineNumbers:
@@ -348,7 +348,7 @@ def _second(line: bytes) -> int | None:
     return int(time) if time else None
 
 
-def newest_first(head: bytes) -> Order | None:
+def newest_first(head: bytes) -> Reversal | None:
     """Judged by the times at the start of the lines, and by which way tracebacks run."""
     backwards = _tracebacks_run_backwards(head.decode(errors="replace")) if _HEADING.encode() in head else None
     if backwards:
@@ -382,7 +382,7 @@ def _oldest_first(batches: Iterable[tuple[bytes, Iterable[int]]], numbers: LineN
         raise damage
 
 
-def turned_round(chunks: Iterator[bytes], order: Order, numbers: LineNumbers) -> Iterator[bytes]:
+def turned_round(chunks: Iterator[bytes], order: Reversal, numbers: LineNumbers) -> Iterator[bytes]:
     """A plain log that is newest first."""
 
     def batches() -> Iterator[tuple[bytes, Iterable[int]]]:

@@ -14,7 +14,7 @@ from faultbook.inputs import recorder, watch_record
 from faultbook.inputs.decoding import Stream, TooLarge, Unreadable, text_chunks, whole
 from faultbook.inputs.exported import LineNumbers
 from faultbook.inputs.reader import Reader
-from faultbook.inputs.sources import Input, Text, gather, members
+from faultbook.inputs.sources import Input, LogText, gather, members
 from faultbook.records.diagnosis import Diagnosis, Source, Unread
 from faultbook.records.dumps import Dump
 from faultbook.records.live import Watched
@@ -172,7 +172,7 @@ class _Sorter:
 
 def take_in(
     paths: Sequence[PathLike],
-    text: Text | None,
+    text: LogText | None,
     catalogue: Catalogue,
     progress: Callable[[str], None] | None,
     tap: Tap | None = None,

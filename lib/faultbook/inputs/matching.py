@@ -9,7 +9,7 @@ from msgspec import Struct
 from faultbook.causes.catalogue import Catalogue, Signature
 from faultbook.inputs import tracebacks
 from faultbook.inputs.lines import Line
-from faultbook.inputs.scanner import Anchors, Place
+from faultbook.inputs.scanner import Anchors, LogPosition
 
 NEAR_BEFORE, NEAR_AFTER = 60, 15
 
@@ -63,7 +63,7 @@ def reads_like_error(line: Line) -> bool:
     return bool(_ERROR_WORDS.search(text)) and not (_NO_ERROR.search(text) or only_mentions_error(line))
 
 
-def surroundings(place: Place, start: int | None) -> str:
+def surroundings(place: LogPosition, start: int | None) -> str:
     """What `near` and `unless` see. An exception's begins with its own traceback, at line `start`."""
     before = [line for number, line in islice(place.before, NEAR_BEFORE) if start is None or number >= start - 6]
     lines = [*reversed(before), place.line, *(line for _, line in place.next(NEAR_AFTER))]

@@ -11,7 +11,7 @@ from faultbook.inputs import matching, tracebacks
 from faultbook.inputs.clues import Clue
 from faultbook.inputs.lines import Line, shape
 from faultbook.inputs.matching import Hit
-from faultbook.inputs.scanner import Place
+from faultbook.inputs.scanner import LogPosition
 from faultbook.inputs.tracebacks import Raised
 
 EXCEPTION = Signature(id="python.exception", kind="python", anchors=[], cause="app.exception")
@@ -94,7 +94,7 @@ class Interpreter:
         self._rulings: dict[tuple[str, int | None], dict[str, str] | None] = {}
         self._examples: dict[int, Raised | None] = {}  # by kind
 
-    def clues(self, source: str, place: Place, origin: int) -> list[Clue]:
+    def clues(self, source: str, place: LogPosition, origin: int) -> list[Clue]:
         """`origin` is that of the latest traceback."""
         line = place.line
         hits = self.matcher.hits(line.text, line.body)
@@ -133,7 +133,7 @@ class Interpreter:
         self._seen.update((wording, kind))
         return True
 
-    def _traced(self, place: Place, raised: Raised, kind: int, careful: bool) -> Raised | None:
+    def _traced(self, place: LogPosition, raised: Raised, kind: int, careful: bool) -> Raised | None:
         if careful:
             traced = self._examples[kind] = tracebacks.traced(place, raised)
             return traced
@@ -144,7 +144,7 @@ class Interpreter:
         return structs.replace(example, message=raised.message, frames=[], start=start)
 
     def _confirmed(
-        self, hits: list[Hit], place: Place, raised: Raised | None, wording: int, careful: bool
+        self, hits: list[Hit], place: LogPosition, raised: Raised | None, wording: int, careful: bool
     ) -> list[Hit]:
         around, kept = "", []
         for hit in hits:
@@ -161,7 +161,7 @@ class Interpreter:
             kept.append(hit)
         return kept
 
-    def _rejoined(self, place: Place) -> list[Hit]:
+    def _rejoined(self, place: LogPosition) -> list[Hit]:
         """Signatures in a message that Rich or a narrow window broke across lines."""
         rest = [line.body for number, line in place.next(2) if number - place.number <= 2]
         if not rest or len(place.line.body) < 40 or tracebacks.named_exception(rest[0]) or "File " in rest[0]:
@@ -175,7 +175,7 @@ def _is_plain(signature: Signature) -> bool:
     return signature.role in ("fact", "harmless") and not signature.near and not signature.unless
 
 
-def _from_header(source: str, place: Place, matcher: matching.Matcher) -> list[Clue]:
+def _from_header(source: str, place: LogPosition, matcher: matching.Matcher) -> list[Clue]:
     """A traceback that is cut off, or that ends in an exception which the scanner will not find by its name."""
     last, raised = tracebacks.ending(place)
     if raised is None:
@@ -197,7 +197,7 @@ def speaks_of_retry(text: str) -> bool:
     return bool(_RETRY.search(text.lower()))
 
 
-def _note_manner(clue: Clue, place: Place, raised: Raised | None, mention: bool, careful: bool) -> None:
+def _note_manner(clue: Clue, place: LogPosition, raised: Raised | None, mention: bool, careful: bool) -> None:
     """Record how an error was printed: as a warning, in passing, with talk of a retry, or as a process's last act."""
     raised = clue.raised or raised
     hooked = bool(raised and place.line.from_excepthook and not raised.ignored)

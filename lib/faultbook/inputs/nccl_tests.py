@@ -36,7 +36,7 @@ _NCCL_LOG = Fix(
 )
 
 
-class _Run(Struct):
+class _TestRun(Struct):
     op: str = ""
     hosts: dict[int, str] = {}  # by rank
     max_bytes: int = 0
@@ -57,7 +57,7 @@ class _Run(Struct):
         return max(self.hosts) + 1 if self.hosts else None
 
 
-def _add_row(run: _Run, line: str) -> None:
+def _add_row(run: _TestRun, line: str) -> None:
     # Columns differ between versions and collectives, and the timings of the out-of-place call come first.
     timed = next(at for at, name in enumerate(run.columns) if name in ("time", "cputime"))
     words = line.split()
@@ -81,7 +81,7 @@ def _add_row(run: _Run, line: str) -> None:
     run.points.append({"bytes": size, "seconds": micros / 1e6, "busbw_bytes_per_s": bus * 1e9})
 
 
-def _inferred_op(run: _Run) -> str:
+def _inferred_op(run: _TestRun) -> str:
     """Older versions do not print their name, but the columns and the ratio of the bandwidths mostly tell."""
     if run.rooted:
         return "reduce" if run.reduces else "broadcast" if run.ratio > 0.995 else "gather or scatter"
@@ -92,7 +92,7 @@ def _inferred_op(run: _Run) -> str:
     return "all_reduce" if run.ratio > 1.05 else "unnamed collective"
 
 
-def _verdict(run: _Run, op: str) -> tuple[Status, str]:
+def _verdict(run: _TestRun, op: str) -> tuple[Status, str]:
     largest = max(run.points, key=lambda point: point["bytes"], default=None)
     reached = f"{op} of {size_text(largest['bytes'])}" if largest else ""
     if run.wrong:
@@ -114,7 +114,7 @@ def _verdict(run: _Run, op: str) -> tuple[Status, str]:
     return "pass", f"{rate}.{'' if run.validated else ' The run did not check its results.'}"
 
 
-def _check(run: _Run, name: str) -> Check:
+def _check(run: _TestRun, name: str) -> Check:
     op = run.op or _inferred_op(run)
     if not run.op and (named := re.search(r"all_?(?:reduce|gather|to_?all)|reduce_?scatter|broadcast", name.lower())):
         op = op_name(named[0])
@@ -137,14 +137,14 @@ def _check(run: _Run, name: str) -> Check:
     )
 
 
-def _runs(lines: Iterable[str]) -> list[_Run]:
-    runs: list[_Run] = []
+def _runs(lines: Iterable[str]) -> list[_TestRun]:
+    runs: list[_TestRun] = []
     op = ""
 
-    def opening() -> _Run:
+    def opening() -> _TestRun:
         """The run that a line from above a table belongs to."""
         if not runs or runs[-1].columns or runs[-1].error:
-            runs.append(_Run())
+            runs.append(_TestRun())
         return runs[-1]
 
     for line in lines:

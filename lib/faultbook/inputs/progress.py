@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from faultbook.inputs.lines import Line, split
-from faultbook.inputs.scanner import Place
+from faultbook.inputs.scanner import LogPosition
 from faultbook.units import KIB
 
 Measure = Literal["loss", "grad_norm", "loss_scale"]
@@ -46,7 +46,7 @@ _SUSPECT = re.compile(rb"(?:nan|inf(?:inity)?)\b(?! iter)|overflow|scale to|scal
 _PASSING_NORMS = 5  # fp16 overflows now and then, but not on this many lines in a row
 
 
-class Step(Struct, kw_only=True, gc=False):
+class ProgressLine(Struct, kw_only=True, gc=False):
     """One progress line."""
 
     line: int
@@ -86,7 +86,7 @@ def _seconds(body: str) -> float | None:
     return 1 / float(rate[1]) if rate and float(rate[1]) else None
 
 
-def step_of(number: int, line: Line, bar: str = "") -> Step | None:
+def step_of(number: int, line: Line, bar: str = "") -> ProgressLine | None:
     """`bar` is the progress bar before the line: the Trainer of transformers prints its step only there."""
     body = line.body[:_LONGEST_LINE].lower()
     if ("loss" not in body and "norm" not in body) or body.startswith(("    ", "│", "wandb:")):
@@ -107,7 +107,7 @@ def step_of(number: int, line: Line, bar: str = "") -> Step | None:
     rank = next((rank for rank in (line.rank, line.label) if rank is not None), None)
     if rank is None and (named := re.match(r"rank[ :=]{0,2}(\d{1,7})\b", body)):
         rank = int(named[1])
-    return Step(
+    return ProgressLine(
         line=number,
         text=line.text.strip()[:400],
         writer=(rank, line.local_rank, line.host, line.task),
@@ -122,7 +122,7 @@ def step_of(number: int, line: Line, bar: str = "") -> Step | None:
     )
 
 
-def steps_in(rows: Iterable[bytes], first_line: int = 1) -> Iterator[Step]:
+def steps_in(rows: Iterable[bytes], first_line: int = 1) -> Iterator[ProgressLine]:
     """`rows` are a log's lines."""
     bar = ""
     for number, row in enumerate(rows, first_line):
@@ -138,8 +138,8 @@ class Streak(Struct):
     """One process's lines, up to its latest, in which one measure has been bad without a break."""
 
     measure: Measure
-    first: Step
-    last: Step
+    first: ProgressLine
+    last: ProgressLine
     after_finite: bool  # the measure had been good before
     count: int = 1
     seen_at: int = 0  # how many progress lines of the log had been read at its last one
@@ -149,7 +149,9 @@ class NonFiniteTracker:
     """Follows one log for figures that go bad. Of a large piece it reads the end, and more only if need be."""
 
     def __init__(self) -> None:
-        self.first_passing: tuple[Measure, Step] | None = None  # it followed a finite one, and need not have lasted
+        self.first_passing: tuple[Measure, ProgressLine] | None = (
+            None  # it followed a finite one, and need not have lasted
+        )
         self._streaks: dict[tuple[object, Measure], Streak] = {}
         self._finite: set[Measure] = set()
         self._writers: set[object] = set()
@@ -161,7 +163,7 @@ class NonFiniteTracker:
     def saw_bad_figures(self) -> bool:
         return bool(self.first_passing or self._streaks)
 
-    def note(self, place: Place) -> None:
+    def note(self, place: LogPosition) -> None:
         """The catalogue has found a bad figure on this line."""
         self._suspect = True
         step = None if self.first_passing else step_of(place.number, place.line)
@@ -193,13 +195,13 @@ class NonFiniteTracker:
                 return
         self._follow(steps_in((begun + data).split(b"\n"), first_line))
 
-    def _began_earlier(self, steps: list[Step]) -> bool:
+    def _began_earlier(self, steps: list[ProgressLine]) -> bool:
         """Whether a measure is bad on all these lines, with its first bad line yet to be found."""
         bad = {(step.writer, measure) for step in steps for measure in step.bad}
         good = {(step.writer, measure) for step in steps for measure in step.values if measure not in step.bad}
         return bool(bad - good - self._streaks.keys())
 
-    def _follow(self, steps: Iterable[Step]) -> None:
+    def _follow(self, steps: Iterable[ProgressLine]) -> None:
         for step in steps:
             self._seen += 1
             self._writers.add(step.writer)

@@ -14,7 +14,7 @@ from faultbook.inputs.lines import Line, split
 from faultbook.inputs.matching import Hit
 from faultbook.inputs.meaning import CUT_OFF, INTERRUPT, Interpreter, clue_of
 from faultbook.inputs.progress import NonFiniteTracker
-from faultbook.inputs.scanner import ID_BITS, REACH, Block, Place, blocks
+from faultbook.inputs.scanner import ID_BITS, REACH, LogPosition, ScannedPiece, blocks
 from faultbook.inputs.scopes import Scopes
 from faultbook.records.diagnosis import Event
 
@@ -68,7 +68,7 @@ class Reader:
         self.clues.forget()
         self._repeats.forget()
 
-    def _read_hits(self, block: Block, data: bytes, base: int, done: int) -> int:
+    def _read_hits(self, block: ScannedPiece, data: bytes, base: int, done: int) -> int:
         """`done` is the offset up to which hits are dealt with. This loop runs for every line of a flood."""
         hits, repeats, tracker = block.hits, self._repeats, self._tracker
         counted, number = base, self._course.lines + 1
@@ -106,7 +106,7 @@ class Reader:
         self._repeats.interpreted += 1
         parts, kept = split(data[start:end]), []
         for index in range(len(parts)):
-            place = Place(data, (start, end), number, parts, index)
+            place = LogPosition(data, (start, end), number, parts, index)
             for clue in self._interpreter.clues(self._source, place, self._origin):
                 if "nonfinite" in clue.fields:
                     self.numerics[self._source].note(place)
@@ -137,7 +137,7 @@ class Reader:
             self._ended = True
             self._reopening = self._tracker.find_reopening(end, clue.number, needed=clue.fatal) or self._reopening
 
-    def _keep_context(self, clue: Clue, place: Place, data: bytes, start: int) -> None:
+    def _keep_context(self, clue: Clue, place: LogPosition, data: bytes, start: int) -> None:
         stops = clue.kind in ("launcher", "exit") or clue.cause == "job.killed"
         if stops and self._excerpts < _MOST_EXCERPTS and len(self.courses) <= _MOST_TAILS:
             self._excerpts += 1
@@ -145,7 +145,7 @@ class Reader:
         elif clue.role == "cause" and clue.kind == "hang":
             self._keep_printed(place)
 
-    def _keep_printed(self, place: Place) -> None:
+    def _keep_printed(self, place: LogPosition) -> None:
         if self._source in self._printed_from or len(self._printed_from) >= _MOST_PRINTED_SOURCES:
             return
         self._printed_from.add(self._source)

@@ -89,13 +89,13 @@ class _Document(Struct):
     pg_status: Any = None
 
 
-class _Refusal(Exception):
+class _NotADump(Exception):
     pass
 
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise _Refusal(f"refused: this pickle asks for {f'{module}.{name}'[:80]!r}, and a dump holds only plain data")
+        raise _NotADump(f"refused: this pickle asks for {f'{module}.{name}'[:80]!r}, and a dump holds only plain data")
 
 
 def _document(content: bytes) -> _Document:
@@ -109,7 +109,7 @@ def _document(content: bytes) -> _Document:
     if isinstance(document, list):  # torch 2.2 wrote the entries alone
         return _Document(document)
     if not document.entries and document.version is None:
-        raise _Refusal("not a Flight Recorder dump: it has no entries and no version")
+        raise _NotADump("not a Flight Recorder dump: it has no entries and no version")
     return document
 
 
@@ -233,7 +233,7 @@ def _sorted_out(entries: list[_RecorderEntry], orders: list[int]) -> tuple[dict[
         elif (seq := entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id) is not None:
             collectives[seq] = order  # a batch shares one number, and its last entry has the state
         else:
-            raise _Refusal("not a Flight Recorder dump: an entry has no sequence number")
+            raise _NotADump("not a Flight Recorder dump: an entry has no sequence number")
     return collectives, transfers
 
 
@@ -247,7 +247,7 @@ def decode(content: bytes) -> DecodedDump:
     for order, entry in enumerate(entries):
         by_group[entry.process_group or entry.pg_id].append(order)
     if len(by_group) > _MOST_GROUPS:
-        raise _Refusal(f"not a Flight Recorder dump: it names {len(by_group):,} process groups")
+        raise _NotADump(f"not a Flight Recorder dump: it names {len(by_group):,} process groups")
     table: dict[Any, int] = {}
     for key, positions in by_group.items():
         name, description = (str(part)[:300] for part in (*(key if isinstance(key, tuple) else [key]), "")[:2])
@@ -277,7 +277,7 @@ def _answer(request: DumpFile) -> DecodedDump:
         return decode(path.read_bytes() if request.path else request.content)
     except OSError as error:
         return DecodedDump(problem=error.strerror or "cannot be read")
-    except _Refusal as error:
+    except _NotADump as error:
         return DecodedDump(problem=str(error))
     except msgspec.ValidationError as error:
         return DecodedDump(problem=f"not a Flight Recorder dump: {str(error)[:160]}")

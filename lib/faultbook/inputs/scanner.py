@@ -70,7 +70,7 @@ class Anchors:
         return {hit & ID_MASK for hit in self.hits(text.encode() + b"\n", whole=True)}
 
 
-class Block(Struct):
+class ScannedPiece(Struct):
     """A piece of a log and its hits. With the pieces on either side, no verdict depends on where it was cut."""
 
     before: bytes
@@ -96,17 +96,17 @@ def _pieces(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield b"".join(held)
 
 
-def _scanned(anchors: Anchors, before: bytes, data: bytes) -> Block:
+def _scanned(anchors: Anchors, before: bytes, data: bytes) -> ScannedPiece:
     left = before[-_SEAM:]
     seam = (hit - (len(left) << ID_BITS) for hit in anchors.hits(left + data[:_SEAM]))
     hits = anchors.hits(data)
     hits[: bisect_left(hits, _SEAM + 1 << ID_BITS)] = [hit for hit in seam if hit > ID_MASK]
-    return Block(before, data, hits)
+    return ScannedPiece(before, data, hits)
 
 
-def _all_scanned(chunks: Iterable[bytes], anchors: Anchors) -> Iterator[Block]:
+def _all_scanned(chunks: Iterable[bytes], anchors: Anchors) -> Iterator[ScannedPiece]:
     """Quiet stretches are scanned ahead on two threads. Every hit takes the GIL, so busy ones are not."""
-    waiting: deque[Callable[[], Block]] = deque()
+    waiting: deque[Callable[[], ScannedPiece]] = deque()
     before, quiet = b"", 0
     with ExitStack() as stack:
         pool = None
@@ -129,13 +129,13 @@ def _all_scanned(chunks: Iterable[bytes], anchors: Anchors) -> Iterator[Block]:
         yield from (result() for result in waiting)
 
 
-def blocks(chunks: Iterable[bytes], anchors: Anchors) -> Iterator[Block]:
-    for block, following in pairwise(chain(_all_scanned(chunks, anchors), [Block(b"", b"", [])])):
+def blocks(chunks: Iterable[bytes], anchors: Anchors) -> Iterator[ScannedPiece]:
+    for block, following in pairwise(chain(_all_scanned(chunks, anchors), [ScannedPiece(b"", b"", [])])):
         block.after = following.data
         yield block
 
 
-class Place:
+class LogPosition:
     """One message, and those around it. Nothing is parsed until it is asked for."""
 
     def __init__(self, data: bytes, span: tuple[int, int], number: int, parts: Sequence[Line], index: int) -> None:
@@ -162,10 +162,10 @@ class Place:
             return self.after[:count]
         return list(islice((pair for pair in self.later() if self.line.may_share_writer(pair[1])), count))
 
-    def moved_to(self, target: Numbered) -> "Place":
+    def moved_to(self, target: Numbered) -> "LogPosition":
         """The place of a line in `after`."""
         at = self.after.index(target)
-        place = Place(self._data, self._span, target[0], [target[1]], 0)
+        place = LogPosition(self._data, self._span, target[0], [target[1]], 0)
         place.before = [*reversed(self.after[:at]), (self.number, self.line), *self.before]
         place.after = self.after[at + 1 :]
         return place

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from faultbook.inputs.clocks import time_of
 from faultbook.inputs.clues import Clue
-from faultbook.inputs.scanner import Place
+from faultbook.inputs.scanner import LogPosition
 
 _ROW_PART = re.compile(r"(?:^|\s)(time|host|rank) *: (\S+)(?: \(local_rank: ([0-9]{1,7})\))?")
 _LOG_DIR = re.compile(r"(.*)attempt_([0-9]{1,5})/([0-9]{1,5})/[^/]+$")
@@ -28,7 +28,7 @@ class Scopes:
         self._log_dir = _LOG_DIR.match(source)
         self._named = _RANK_IN_PATH.search(source)
 
-    def apply(self, clue: Clue, place: Place) -> None:
+    def apply(self, clue: Clue, place: LogPosition) -> None:
         node = place.line.host, place.line.task
         if clue.marks == "table_row":
             _complete_row(clue, place)
@@ -65,7 +65,7 @@ def _inherit(clue: Clue, scope: _Scope) -> None:
             scope.until = clue.number + _MESSAGE_LINES
 
 
-def _complete_row(clue: Clue, place: Place) -> None:
+def _complete_row(clue: Clue, place: LogPosition) -> None:
     """The row's exit code follows its time, host and rank, and the last row follows `Root Cause`."""
     own = (line for _, line in islice(place.earlier(), 60) if place.line.may_share_writer(line))
     for line in islice(own, 5):

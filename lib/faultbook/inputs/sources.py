@@ -20,7 +20,7 @@ from faultbook.inputs.decoding import Expansion, Stream, Unreadable, whole
 from faultbook.records.diagnosis import Unread
 from faultbook.units import MIB, natural
 
-Text = str | bytes | Mapping[str, bytes]
+LogText = str | bytes | Mapping[str, bytes]
 
 # Passed over in a folder, and read when named. Source code quotes error messages without suffering them.
 _NOT_LOGS = {
@@ -68,7 +68,7 @@ class Gathered(Struct):
     seen: set[tuple[int, int]] = set()
 
 
-def gather(paths: Sequence[PathLike], text: Text | None) -> Gathered:
+def gather(paths: Sequence[PathLike], text: LogText | None) -> Gathered:
     if not paths and text is None:
         raise FaultbookError("no log was given: name a file or folder, or pass its content as text=")
     found = Gathered()
@@ -91,7 +91,7 @@ def gather(paths: Sequence[PathLike], text: Text | None) -> Gathered:
     return found
 
 
-def _given(text: Text | None) -> Iterator[Input]:
+def _given(text: LogText | None) -> Iterator[Input]:
     if text is None:
         return
     for name, content in text.items() if isinstance(text, Mapping) else [("<text>", text)]:

@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from faultbook.inputs.scanner import Numbered, Place
+from faultbook.inputs.scanner import LogPosition, Numbered
 
 # For the scanner. An exception with another kind of name is found from its traceback's first line.
 ANCHORS = [r"Error[:\r\n]", r"Exception[:\r\n]", r"Traceback \(most recent call"]
@@ -63,7 +63,7 @@ def is_header(body: str) -> bool:
     return bool(_HEADER.search(body))
 
 
-def is_ignored(place: Place) -> bool:
+def is_ignored(place: LogPosition) -> bool:
     """Whether the lines before a traceback's first say that the program carried on."""
     return any(_IGNORED.search(line.body) for _, line in _own(place, place.before)[:2])
 
@@ -84,7 +84,7 @@ def named_exception(body: str) -> Raised | None:
     return Raised(found[1], found[2] or "") if found else None
 
 
-def _own(place: Place, lines: list[Numbered]) -> list[Numbered]:
+def _own(place: LogPosition, lines: list[Numbered]) -> list[Numbered]:
     """Python gives every line of a traceback the same prefix."""
     return [pair for pair in lines if pair[1].writer == place.line.writer and pair[1].body.strip()]
 
@@ -93,7 +93,7 @@ def _leads(body: str, name: str) -> bool:
     return body.lstrip(" |E│").startswith(name.lstrip("E"))
 
 
-def traced(place: Place, raised: Raised) -> Raised | None:
+def traced(place: LogPosition, raised: Raised) -> Raised | None:
     """Add the traceback. None if the line only mentions an exception."""
     before = _own(place, place.before)
     leads = _leads(place.line.body, raised.name)
@@ -127,7 +127,7 @@ def traced(place: Place, raised: Raised) -> Raised | None:
     return raised
 
 
-def ending(place: Place) -> tuple[Numbered | None, Raised | None]:
+def ending(place: LogPosition) -> tuple[Numbered | None, Raised | None]:
     """From a traceback's first line: its last frame and None if it is cut off, else its exception."""
     last: Numbered | None = None
     for number, line in _own(place, place.after):

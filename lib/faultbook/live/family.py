@@ -31,21 +31,21 @@ def read(pid: int | str, name: str, most: int = 4096) -> bytes:
         return b""
 
 
-class Status(Struct):
+class ProcessStatus(Struct):
     name: str
     parent: int
     started: int  # in ticks since boot; with the pid it tells a process from a later one
     rss_bytes: int
 
 
-def status(pid: int) -> Status | None:
+def status(pid: int) -> ProcessStatus | None:
     """None for a process that has ended."""
     front, _, rest = read(pid, "stat").rpartition(b") ")
     fields = rest.split()
     if len(fields) < 22 or fields[0] in b"ZX":
         return None
     name = front.partition(b"(")[2].decode(errors="replace")
-    return Status(name, int(fields[1]), int(fields[19]), int(fields[21]) * _PAGE_BYTES)
+    return ProcessStatus(name, int(fields[1]), int(fields[19]), int(fields[21]) * _PAGE_BYTES)
 
 
 def _rss_bytes(pid: int) -> int:
@@ -78,7 +78,7 @@ class Member(Struct, kw_only=True):
     """Of the command line and the environment, which may hold secrets, only these facts leave this module."""
 
     pid: int
-    status: Status
+    status: ProcessStatus
     python: bool
     program: int  # a hash of its arguments, which a fork shares
     helper: bool
@@ -88,7 +88,7 @@ class Member(Struct, kw_only=True):
     traced_to: str  # the record's folder, under `watch --trace`
 
 
-def _member(pid: int, now: Status) -> Member:
+def _member(pid: int, now: ProcessStatus) -> Member:
     command = read(pid, "cmdline")
     try:
         executable = os.readlink(f"/proc/{pid}/exe")
@@ -120,7 +120,7 @@ class Family:
         self._due: dict[int, tuple[int, int]] = {}
         self._round = 0
 
-    def _newcomers(self) -> Iterator[tuple[int, Status]]:
+    def _newcomers(self) -> Iterator[tuple[int, ProcessStatus]]:
         names = set(os.listdir("/proc"))
         pids = (int(name) for name in names - self._strangers if name.isdigit())
         found = [(pid, now) for pid in pids if pid not in self.members and (now := status(pid))]

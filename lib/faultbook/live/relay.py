@@ -115,7 +115,7 @@ def _in_foreground(terminal: int) -> bool:
         return True
 
 
-class Stream:
+class RelayedStream:
     def __init__(self, source: int, target: int, copies_modes: bool, log: Log) -> None:
         self.source, self.target, self.log = source, target, log
         self.last_output = time.monotonic()
@@ -216,7 +216,7 @@ class Outsider:
         os.waitpid(self.pid, 0)
 
 
-def _answer(question: str, streams: list[Stream], log: Log, outsider: Outsider) -> object:
+def _answer(question: str, streams: list[RelayedStream], log: Log, outsider: Outsider) -> object:
     question, _, figure = question.partition(":")
     if question == "drain":
         for stream in streams:
@@ -237,7 +237,7 @@ def main(folder: str, name: str, control: int, routes: list[tuple[int, int, bool
     threading.stack_size(1 << 20)  # the default is `ulimit -s`, which may be a large part of `ulimit -v`
     outsider = Outsider()
     log = Log(folder, name)
-    streams = [Stream(*route, log) for route in routes]
+    streams = [RelayedStream(*route, log) for route in routes]
     threading.Thread(target=log.keep_writing, daemon=True).start()
     threads = [threading.Thread(target=stream.run, daemon=True) for stream in streams]
     for thread in threads:

@@ -14,7 +14,7 @@ from faultbook.units import counted, listed, natural
 FALSE_ALARM_RATE = 0.01
 
 
-class Trial(NamedTuple):
+class JobOnHosts(NamedTuple):
     """A job that could have shown a fault of its machines."""
 
     nodes: frozenset[str]
@@ -48,7 +48,7 @@ def counts(rows: Sequence[JobRow], catalogue: Catalogue) -> list[HostCount]:
     return sorted(found.values(), key=lambda count: (-count.failed, natural(count.host)))
 
 
-def _chance(own: Sequence[Trial], by_size: Counter[tuple[int, bool]]) -> float:
+def _chance(own: Sequence[JobOnHosts], by_size: Counter[tuple[int, bool]]) -> float:
     """That jobs drawn at random hold as many failures as `own`: Fisher's exact test.
 
     A large job fails more often whichever hosts it has, so jobs are drawn among those of about their own size.
@@ -66,7 +66,7 @@ def _chance(own: Sequence[Trial], by_size: Counter[tuple[int, bool]]) -> float:
     return sum(chances[sum(trial.failed for trial in own) :])
 
 
-def _unlucky(trials: Sequence[Trial]) -> list[tuple[list[str], float]]:
+def _unlucky(trials: Sequence[JobOnHosts]) -> list[tuple[list[str], float]]:
     """The worst host, then the worst among the jobs without it, and so on: its neighbours fail with it, blamelessly.
 
     Hosts that were always given out together cannot be told apart, so they come as one group.
@@ -94,7 +94,7 @@ def suspects(rows: Sequence[JobRow], catalogue: Catalogue) -> list[SuspectHost]:
     placed = [row for row in rows if row.nodes or _named(row)]
     # A job that died of its own bug tells nothing of its machines, and one whose fault names a host is explained.
     trials = [
-        Trial(frozenset(row.nodes), _blames_machine(row, catalogue))
+        JobOnHosts(frozenset(row.nodes), _blames_machine(row, catalogue))
         for row in placed
         if not (_named(row) or row.unread or (row.action == "fix_first" and not _blames_machine(row, catalogue)))
     ]

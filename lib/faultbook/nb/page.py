@@ -9,7 +9,7 @@ import msgspec
 from IPython.core.getipython import get_ipython
 from msgspec import Struct
 
-from faultbook.case import Card, Case, Contents, Logs
+from faultbook.case import Case, Contents, IncidentCard, Logs
 from faultbook.children import Progress
 from faultbook.diagnosis.pipeline import triage
 from faultbook.errors import FaultbookError
@@ -75,7 +75,9 @@ class Page:
         self._outputs: list[_Output] = []
         self._activities: list[Activity] = []
         self._reloaded = False
-        self._held = Contents(card=Card(id=""))  # the incident on the screen. Its id is empty if it is not in the case
+        self._held = Contents(
+            card=IncidentCard(id="")
+        )  # the incident on the screen. Its id is empty if it is not in the case
         self._revision: object = None
         self._follows, self._pinned = False, ""  # `_pinned` is an incident that stays, whichever is open
         self._unsaved = ""
@@ -110,7 +112,7 @@ class Page:
         try:
             self._revision, held = revision, self._case.read(self._pinned)
         except FaultbookError as error:
-            held = Contents(card=Card(id=""), damaged=[str(error)])
+            held = Contents(card=IncidentCard(id=""), damaged=[str(error)])
         self._hold(held)
 
     def _hold(self, held: Contents) -> None:
@@ -171,7 +173,7 @@ class Page:
                 incident = self._case.file(diagnosis, logs, into=into)
             except FaultbookError as error:
                 self._follows, self._unsaved = False, f"Not saved to the case: {error}."
-                self._hold(Contents(card=Card(id=""), diagnosis=diagnosis))
+                self._hold(Contents(card=IncidentCard(id=""), diagnosis=diagnosis))
             else:
                 self._follows, self._pinned, self._revision, self._unsaved = True, incident * pin, None, ""
         return diagnosis

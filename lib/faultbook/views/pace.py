@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from faultbook.diagnosis.pace import Pace
 from faultbook.diagnosis.stragglers import Lateness
-from faultbook.inputs.progress import Step
+from faultbook.inputs.progress import ProgressLine
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import counted, duration_text, ranks_text
 from faultbook.views import watched
@@ -62,17 +62,17 @@ def _lateness(lateness: Lateness | None) -> list[Block]:
     return [Picture(title, draw, caption, height=1.5 + 0.25 * len(ranks))]
 
 
-def _places(steps: Sequence[Step]) -> tuple[list[int], str]:
+def _places(steps: Sequence[ProgressLine]) -> tuple[list[int], str]:
     """Where each step goes on the axis. Its own number is no use if that begins again in each epoch."""
     numbers: dict[object, list[int]] = defaultdict(list)
     for step in steps:
         numbers[step.writer].append(-1 if step.number is None else step.number)
     if all(own[0] >= 0 and own == sorted(own) for own in numbers.values()):
-        return [step.number or 0 for step in steps], "Step"
+        return [step.number or 0 for step in steps], "ProgressLine"
     return list(range(len(steps))), "Progress lines, in order"
 
 
-def _loss(all_steps: Sequence[Step]) -> list[Block]:
+def _loss(all_steps: Sequence[ProgressLine]) -> list[Block]:
     steps = [step for step in all_steps if "loss" in step.values]
     if len(steps) < 2:
         return []

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _DASHES = ("-", "--", "-.", ":")
 
 
-class _Line(NamedTuple):
+class _Curve(NamedTuple):
     label: str
     points: list[tuple[float, int]]
 
@@ -30,24 +30,24 @@ class _Chart(NamedTuple):
     title: str
     caption: str
     axis: str
-    lines: list[_Line]  # the one that the title speaks of comes first
+    lines: list[_Curve]  # the one that the title speaks of comes first
     limit: int | None = None
     in_bytes: bool = True
     from_zero: bool = True
 
 
-def _line(watched: Watched, label: str, value: Callable[[Sample], int | None]) -> list[_Line]:
+def _line(watched: Watched, label: str, value: Callable[[Sample], int | None]) -> list[_Curve]:
     points = [(sample.at_s, figure) for sample in watched.samples if (figure := value(sample)) is not None]
-    return [_Line(label, points)] if points else []
+    return [_Curve(label, points)] if points else []
 
 
-def _lines(watched: Watched, table: str, labels: dict[str, str]) -> list[_Line]:
+def _lines(watched: Watched, table: str, labels: dict[str, str]) -> list[_Curve]:
     """One for each key of a table in the samples, highest first."""
     points: dict[str, list[tuple[float, int]]] = {}
     for sample in watched.samples:
         for key, value in getattr(sample, table).items():
             points.setdefault(key, []).append((sample.at_s, value))
-    lines = [_Line(labels.get(key, key), series) for key, series in points.items()]
+    lines = [_Curve(labels.get(key, key), series) for key, series in points.items()]
     return sorted(lines, key=lambda line: -line.peak)
 
 
@@ -189,11 +189,11 @@ def _picture(watched: Watched, chart: _Chart) -> Picture:
 def growth_picture(watched: Watched) -> list[Block]:
     """Each process's own memory, on an axis that is not flattened by the host's or by a limit."""
     lines = [] if watched.elsewhere else _lines(watched, "rss_bytes", _names(watched))
-    lines = [_Line(line.label, alive) for line in lines if (alive := [point for point in line.points if point[1]])]
+    lines = [_Curve(line.label, alive) for line in lines if (alive := [point for point in line.points if point[1]])]
     if not lines:
         return []
 
-    def late_growth(line: _Line) -> int:
+    def late_growth(line: _Curve) -> int:
         later = [value for _, value in line.points[len(line.points) // 2 :]]
         return max(later) - later[0]
 

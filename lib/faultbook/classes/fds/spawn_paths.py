@@ -13,7 +13,7 @@ _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _LONGEST_PATH = 300
 
 # The step to a child, such as `.rng` or `[0]`. None where no expression leads there: its owner's path stands for it.
-Step = tuple[str | None, Any]
+Edge = tuple[str | None, Any]
 
 
 class Reduction(NamedTuple):
@@ -34,7 +34,7 @@ def _is_empty(value: Any) -> bool:
     return type(value) in (dict, list, set, OrderedDict) and not value and not getattr(value, "__dict__", None)
 
 
-def _entries(items: Sequence[Any], pairs: Collection[tuple[Any, Any]]) -> Iterator[Step]:
+def _entries(items: Sequence[Any], pairs: Collection[tuple[Any, Any]]) -> Iterator[Edge]:
     yield from ((f"[{at}]", item) for at, item in enumerate(items) if type(item) not in _ATOMS)
     for key, value in pairs:
         if type(key) not in _ATOMS:
@@ -43,7 +43,7 @@ def _entries(items: Sequence[Any], pairs: Collection[tuple[Any, Any]]) -> Iterat
             yield f"[{key!r}]" if type(key) in _ATOMS else "[...]", value
 
 
-def _attributes(owner: Any, state: dict[Any, Any]) -> Iterator[Step]:
+def _attributes(owner: Any, state: dict[Any, Any]) -> Iterator[Edge]:
     torch = sys.modules.get("torch")
     is_module = torch and issubclass(type(owner), torch.nn.Module)
     for name, value in state.items():
@@ -62,7 +62,7 @@ def own_dict(obj: Any) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-def _by_position(owner: Any, values: Sequence[Any]) -> Iterator[Step]:
+def _by_position(owner: Any, values: Sequence[Any]) -> Iterator[Edge]:
     """The attributes among values that were handed over without names, as a dataclass with slots does."""
     if not (handed := {id(value) for value in values if type(value) not in _ATOMS}):
         return
@@ -75,7 +75,7 @@ def _by_position(owner: Any, values: Sequence[Any]) -> Iterator[Step]:
     yield from _attributes(owner, {name: value for name, value in attributes.items() if id(value) in handed})
 
 
-def _parts(reduction: Reduction) -> Iterator[Step]:
+def _parts(reduction: Reduction) -> Iterator[Edge]:
     owner, state, kind = reduction.owner, reduction.state, type(reduction.owner)
     yield from _entries(reduction.items, reduction.pairs)
     if kind is functools.partial:
@@ -96,7 +96,7 @@ def _parts(reduction: Reduction) -> Iterator[Step]:
         yield from _attributes(owner, part) if type(part) is dict else [(None, part)]
 
 
-def _children(obj: Any, reductions: Mapping[int, Reduction]) -> Iterator[Step]:
+def _children(obj: Any, reductions: Mapping[int, Reduction]) -> Iterator[Edge]:
     if type(obj) in (list, tuple):
         return _entries(obj, ())
     if type(obj) is dict:

@@ -57,7 +57,7 @@ class Gpu(Struct, eq=False):
         )
 
 
-class Mark(NamedTuple):
+class CardVerdict(NamedTuple):
     """One card in one check: a label for the picture and, unless it passed, the words after `GPU 3`."""
 
     status: Status
@@ -66,7 +66,7 @@ class Mark(NamedTuple):
     fix: Fix | None = None
 
 
-class _Result(NamedTuple):
+class _TestResult(NamedTuple):
     wrong: int
     rate: float
 
@@ -75,149 +75,157 @@ def _reset(gpu: Gpu) -> Fix:
     return Fix(f"Drain the node and reset GPU {gpu.index}.", f"sudo nvidia-smi --gpu-reset -i {gpu.index}")
 
 
-def _ecc(gpu: Gpu, _: list[Gpu]) -> Mark:
+def _ecc(gpu: Gpu, _: list[Gpu]) -> CardVerdict:
     off = gpu.health["ecc_enabled"] == 0  # its counters may still answer, with zeros
     if gpu.health["ecc_uncorrected"] is None or (off and not gpu.health["ecc_uncorrected"]):
-        return Mark("not_measured", "off" if off else "no data", "has ECC off" if off else "lacks ECC counters")
+        return CardVerdict("not_measured", "off" if off else "no data", "has ECC off" if off else "lacks ECC counters")
     if count := gpu.health["ecc_uncorrected"]:
-        return Mark("fail", f"{count:,} uncorr.", f"has had {counted(count, 'uncorrected ECC error')}", _reset(gpu))
-    return Mark("pass", f"{gpu.health['ecc_corrected']:,} corr." if gpu.health["ecc_corrected"] else "0")
+        return CardVerdict(
+            "fail", f"{count:,} uncorr.", f"has had {counted(count, 'uncorrected ECC error')}", _reset(gpu)
+        )
+    return CardVerdict("pass", f"{gpu.health['ecc_corrected']:,} corr." if gpu.health["ecc_corrected"] else "0")
 
 
-def _rows(gpu: Gpu, _: list[Gpu]) -> Mark:
+def _rows(gpu: Gpu, _: list[Gpu]) -> CardVerdict:
     if gpu.health["remap_failed"]:
-        return Mark("fail", "failed", "could not remap a faulty memory row", Fix(f"Have GPU {gpu.index} replaced."))
+        return CardVerdict(
+            "fail", "failed", "could not remap a faulty memory row", Fix(f"Have GPU {gpu.index} replaced.")
+        )
     if gpu.health["remap_pending"]:
-        return Mark("fail", "pending", "needs a reset to repair faulty memory", _reset(gpu))
+        return CardVerdict("fail", "pending", "needs a reset to repair faulty memory", _reset(gpu))
     if gpu.health["remap_pending"] is None:
-        return Mark("not_measured", "no data", "lacks a count of remapped rows")
-    return Mark("pass", "none due" if gpu.health["rows_remapped"] is None else f"{gpu.health['rows_remapped']:,}")
+        return CardVerdict("not_measured", "no data", "lacks a count of remapped rows")
+    return CardVerdict(
+        "pass", "none due" if gpu.health["rows_remapped"] is None else f"{gpu.health['rows_remapped']:,}"
+    )
 
 
-def _throttling(gpu: Gpu, _: list[Gpu]) -> Mark:
+def _throttling(gpu: Gpu, _: list[Gpu]) -> CardVerdict:
     reasons, heat = gpu.load["clock_reasons"], "" if gpu.load["celsius"] is None else f"{gpu.load['celsius']} °C"
     if reasons is None:
-        return Mark("not_measured", "no data", "lacks a throttling report")
+        return CardVerdict("not_measured", "no data", "lacks a throttling report")
     if reasons & _POWER_BRAKE:
-        return Mark(
+        return CardVerdict(
             "fail", "power brake", "is slowed by the power brake", Fix("Have the node's power supplies checked.")
         )
     if reasons & (_HARDWARE_THERMAL | _SOFTWARE_THERMAL):
         fix = Fix("Have the node's fans and airflow checked.", "nvidia-smi -q -d TEMPERATURE,PERFORMANCE")
         status: Status = "fail" if reasons & _HARDWARE_THERMAL else "warn"
-        return Mark(status, heat or "hot", f"is slowed by heat{f' ({heat})' * bool(heat)}", fix)
+        return CardVerdict(status, heat or "hot", f"is slowed by heat{f' ({heat})' * bool(heat)}", fix)
     if reasons & _HARDWARE_SLOWDOWN:  # alone, it also shows for a moment while the clocks change
-        return Mark("warn", "slowdown", "reports a hardware slowdown", _DCGM)
-    return Mark("pass", heat or "no")  # reaching the power cap under load is ordinary
+        return CardVerdict("warn", "slowdown", "reports a hardware slowdown", _DCGM)
+    return CardVerdict("pass", heat or "no")  # reaching the power cap under load is ordinary
 
 
-def _pcie(gpu: Gpu, _: list[Gpu]) -> Mark:
+def _pcie(gpu: Gpu, _: list[Gpu]) -> CardVerdict:
     width, generation = gpu.load["pcie_width"], gpu.load["pcie_generation"]
     if not width or not gpu.health["pcie_max_width"]:
-        return Mark("not_measured", "no data", "lacks a PCIe report")
+        return CardVerdict("not_measured", "no data", "lacks a PCIe report")
     if gpu.health["pcie_bypassed"]:
-        return Mark("not_measured", "C2C", "reaches the CPU by NVLink-C2C, not PCIe")
+        return CardVerdict("not_measured", "C2C", "reaches the CPU by NVLink-C2C, not PCIe")
     # An idle card may lower both the generation and the width to save power.
     if "loaded" not in gpu.exercise:
         if width < gpu.health["pcie_max_width"]:
             words = (
                 f"runs PCIe at x{width} of x{gpu.health['pcie_max_width']}, which is no fault unless it does under load"
             )
-            return Mark("not_measured", f"x{width}", words)
-        return Mark("pass", f"x{width}")
+            return CardVerdict("not_measured", f"x{width}", words)
+        return CardVerdict("pass", f"x{width}")
     label = f"gen{generation} x{width}" if generation else f"x{width}"
     fix = Fix(
         f"Have GPU {gpu.index} and its riser reseated, unless its slot is wired so.",
         f"sudo lspci -vv -s {gpu.bus} | grep Lnk",
     )
     if width < gpu.health["pcie_max_width"]:
-        return Mark("warn", label, f"runs PCIe at x{width} of x{gpu.health['pcie_max_width']} under load", fix)
+        return CardVerdict("warn", label, f"runs PCIe at x{width} of x{gpu.health['pcie_max_width']} under load", fix)
     if generation and generation < (gpu.health["pcie_max_generation"] or 0):
-        return Mark(
+        return CardVerdict(
             "warn", label, f"runs PCIe generation {generation} of {gpu.health['pcie_max_generation']} under load", fix
         )
-    return Mark("pass", label)
+    return CardVerdict("pass", label)
 
 
 def _alike(gpu: Gpu, gpus: list[Gpu]) -> list[Gpu]:
     return [other for other in gpus if other is not gpu and other.name == gpu.name]
 
 
-def _nvlink(gpu: Gpu, gpus: list[Gpu]) -> Mark:
+def _nvlink(gpu: Gpu, gpus: list[Gpu]) -> CardVerdict:
     active, others = gpu.health["nvlinks_active"], [other.health["nvlinks_active"] for other in _alike(gpu, gpus)]
     if not active and not any(others):
-        return Mark("not_measured", "no data", "lacks an active NVLink")
+        return CardVerdict("not_measured", "no data", "lacks an active NVLink")
     if active < max(others, default=0):
         # Among a few PCIe cards, one may simply have no bridge.
         status: Status = "fail" if active or sum(map(bool, others)) > 4 else "warn"
         words = f"has {counted(active, 'active NVLink')} where others have {max(others)}"
-        return Mark(status, f"{active} of {max(others)}", words, _reset(gpu))
+        return CardVerdict(status, f"{active} of {max(others)}", words, _reset(gpu))
     if count := gpu.health["nvlink_recoveries"]:
-        return Mark("warn", "retrained", f"has had to retrain its NVLinks {counted(count, 'time')}", _DCGM)
+        return CardVerdict("warn", "retrained", f"has had to retrain its NVLinks {counted(count, 'time')}", _DCGM)
     if not others:
-        return Mark(
+        return CardVerdict(
             "not_measured", f"{active} up", f"has {counted(active, 'active NVLink')}, and no like card to compare"
         )
-    return Mark("pass", f"{active} up")
+    return CardVerdict("pass", f"{active} up")
 
 
-def _p2p(gpu: Gpu, gpus: list[Gpu]) -> Mark:
+def _p2p(gpu: Gpu, gpus: list[Gpu]) -> CardVerdict:
     def reached(card: Gpu) -> list[bool]:
         return [status == 0 for other in gpus if (status := card.health["p2p"][other.index]) is not None]
 
     peers = reached(gpu)
     if not peers:
-        return Mark("not_measured", "no data", "lacks a peer to ask about")
+        return CardVerdict("not_measured", "no data", "lacks a peer to ask about")
     label = f"{sum(peers)} of {len(peers)}"
     # Consumer cards have no peer access, and many boards none across sockets. Only the odd one out is a fault.
     if not any(peers) and any(any(reached(other)) for other in _alike(gpu, gpus)):
-        return Mark(
+        return CardVerdict(
             "warn",
             label,
             "has no peer-to-peer access, unlike the others",
             Fix("See how it is attached.", "nvidia-smi topo -m"),
         )
-    return Mark("pass", label)
+    return CardVerdict("pass", label)
 
 
 def _exercised(
     gpu: Gpu,
     gpus: list[Gpu],
     test: str,
-    result: Callable[[Exercise], _Result | None],
+    result: Callable[[Exercise], _TestResult | None],
     words: Callable[[float], str],
     share: float,
-) -> Mark:
+) -> CardVerdict:
     if error := gpu.exercise.get("error"):
         if "out of memory" in error:
-            return Mark("not_measured", "no room", "had no room for the test")
+            return CardVerdict("not_measured", "no room", "had no room for the test")
         fix = next((fix for pattern, fix in _SETUP_FIXES.items() if re.search(pattern, error)), _DCGM)
-        return Mark("fail", "error", f"failed the test ({error})", REBOOT if gpu.exercise.get("lost") else fix)
+        return CardVerdict("fail", "error", f"failed the test ({error})", REBOOT if gpu.exercise.get("lost") else fix)
     own = result(gpu.exercise)
     if own is None:
-        return Mark("not_measured", "not run", gpu.why_untested)
+        return CardVerdict("not_measured", "not run", gpu.why_untested)
     if own.wrong:
-        return Mark("fail", "wrong", f"gave wrong numbers in the {test}", _DCGM)
+        return CardVerdict("fail", "wrong", f"gave wrong numbers in the {test}", _DCGM)
     others = [each.rate for other in _alike(gpu, gpus) if (each := result(other.exercise))]
     if others and own.rate < share * median(others):
         slow = f"reached {words(own.rate)} where others reach {words(median(others))}"
-        return Mark("warn", words(own.rate), slow, _DCGM)
-    return Mark("pass", words(own.rate))
+        return CardVerdict("warn", words(own.rate), slow, _DCGM)
+    return CardVerdict("pass", words(own.rate))
 
 
-def _matmul(gpu: Gpu, gpus: list[Gpu]) -> Mark:
-    def result(exercise: Exercise) -> _Result | None:
+def _matmul(gpu: Gpu, gpus: list[Gpu]) -> CardVerdict:
+    def result(exercise: Exercise) -> _TestResult | None:
         found = exercise.get("matmul")
-        return _Result(found["wrong"], found["flops"]) if found else None
+        return _TestResult(found["wrong"], found["flops"]) if found else None
 
     return _exercised(gpu, gpus, "matmul", result, flops_text, _SLOW_MATMUL)
 
 
-def _copy(gpu: Gpu, gpus: list[Gpu]) -> Mark:
-    def slower_way(exercise: Exercise) -> _Result | None:
+def _copy(gpu: Gpu, gpus: list[Gpu]) -> CardVerdict:
+    def slower_way(exercise: Exercise) -> _TestResult | None:
         found = exercise.get("copy")
         return (
-            _Result(found["wrong"], min(found["to_gpu_bytes_per_s"], found["from_gpu_bytes_per_s"])) if found else None
+            _TestResult(found["wrong"], min(found["to_gpu_bytes_per_s"], found["from_gpu_bytes_per_s"]))
+            if found
+            else None
         )
 
     return _exercised(gpu, gpus, "copy", slower_way, rate_text, _SLOW_COPY)
@@ -228,7 +236,7 @@ def flops_text(flops: float) -> str:
 
 
 # Each check's judge, its summary where all is well, and the readings that its `measured` keeps for each card.
-CHECKS: dict[str, tuple[Callable[[Gpu, list[Gpu]], Mark], str, str]] = {
+CHECKS: dict[str, tuple[Callable[[Gpu, list[Gpu]], CardVerdict], str, str]] = {
     "gpu.ecc": (
         _ecc,
         "No uncorrected ECC error since the driver loaded",
@@ -257,13 +265,13 @@ CHECKS: dict[str, tuple[Callable[[Gpu, list[Gpu]], Mark], str, str]] = {
 _TESTS = ("gpu.matmul", "gpu.copy")
 
 
-def _row(gpu: Gpu, mark: Mark, name: str) -> dict[str, Any]:
+def _row(gpu: Gpu, mark: CardVerdict, name: str) -> dict[str, Any]:
     readings, keys = {**gpu.health, **gpu.load, **gpu.exercise}, CHECKS[name][2].split()
     kept = [key for key in keys if name not in _TESTS or key in readings]
     return {"index": gpu.index, "status": mark.status, "label": mark.label, **published(readings, *kept)}
 
 
-def _remarks(gpus: list[Gpu], marks: list[Mark], statuses: tuple[Status, ...]) -> str:
+def _remarks(gpus: list[Gpu], marks: list[CardVerdict], statuses: tuple[Status, ...]) -> str:
     """`GPU 3 is hot; GPU 4, 5 each have ...`, with cards that say the same thing together."""
     groups: dict[str, list[int]] = {}
     for status in statuses:

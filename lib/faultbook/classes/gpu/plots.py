@@ -15,7 +15,7 @@ from faultbook.views.grid import Cell, draw_grid
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Row = dict[str, Any]
+CardRow = dict[str, Any]
 _COLUMNS = {
     "gpu.ecc": "ECC errors",
     "gpu.remapped_rows": "Remapped\nrows",
@@ -34,7 +34,7 @@ def _named(indices: list[int]) -> str:
     return f"GPU{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"
 
 
-def _overview(found: dict[str, list[Row]], lost: list[int]) -> Picture:
+def _overview(found: dict[str, list[CardRow]], lost: list[int]) -> Picture:
     by_gpu = list(zip(*found.values(), strict=True))
     indices = [rows[0]["index"] for rows in by_gpu]
 
@@ -55,8 +55,8 @@ def _overview(found: dict[str, list[Row]], lost: list[int]) -> Picture:
     return Picture(title[0].upper() + title[1:], draw, caption, 1.1 + 0.33 * len(indices))
 
 
-def _peers(rows: list[Row]) -> Picture:
-    def cell(row: Row, other: Row) -> Cell:
+def _peers(rows: list[CardRow]) -> Picture:
+    def cell(row: CardRow, other: CardRow) -> Cell:
         status = row["p2p"][other["index"]]
         if status is None:
             return ("", "") if row is other else ("not_measured", "")
@@ -79,7 +79,7 @@ def _peers(rows: list[Row]) -> Picture:
     )
 
 
-def _speeds(matmuls: list[Row], copies: list[Row]) -> Picture:
+def _speeds(matmuls: list[CardRow], copies: list[CardRow]) -> Picture:
     def draw(figure: "Figure") -> None:
         left, right = figure.subplots(1, 2, sharey=True)
         for axes, rows, test, keys, scale in (
@@ -100,8 +100,8 @@ def _speeds(matmuls: list[Row], copies: list[Row]) -> Picture:
     return Picture(title, draw, "Healthy: cards of one model have bars of about one length.", 1.2 + 0.28 * len(matmuls))
 
 
-def _xids(heading: str, rows: list[Row]) -> list[Block]:
-    def row(xid: Row) -> list[str | Badge]:
+def _xids(heading: str, rows: list[CardRow]) -> list[Block]:
+    def row(xid: CardRow) -> list[str | Badge]:
         where = xid["bus"] if xid.get("index") is None else f"GPU {xid['index']} ({xid['bus']})"
         status = badge(xid.get("status") or ("fail" if xid["unfit"] else "warn"))
         source = f" in {xid['source']}" if "source" in xid else ""

@@ -13,7 +13,7 @@ from faultbook.records.diagnosis import Finding
 from faultbook.units import listed
 
 
-class _Entry(Struct, forbid_unknown_fields=True):
+class _XidEntry(Struct, forbid_unknown_fields=True):
     codes: list[int]
     recovery: str
     meaning: str
@@ -25,8 +25,8 @@ class _Recovery(Struct, forbid_unknown_fields=True):
     action: str
 
 
-class _Table(Struct, forbid_unknown_fields=True):
-    xid: list[_Entry]
+class _XidTable(Struct, forbid_unknown_fields=True):
+    xid: list[_XidEntry]
     recovery: dict[str, _Recovery]
 
 
@@ -64,8 +64,8 @@ _FALLEN_OFF = 79
 
 
 @cache
-def _table() -> _Table:
-    return msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes(), type=_Table)
+def _table() -> _XidTable:
+    return msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes(), type=_XidTable)
 
 
 def patterns() -> Mapping[str, str]:

@@ -39,7 +39,7 @@ def take_lease(store: Path, name: str, node: int) -> None:
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
 
-class _Cache:
+class _NodeCache:
     """One node's copies of the store's files, by inode."""
 
     def __init__(self, store: Path, node: int) -> None:
@@ -98,7 +98,7 @@ class _Cache:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
 
-def _serve(device: int, cache: _Cache) -> None:
+def _serve(device: int, cache: _NodeCache) -> None:
     while True:
         request = os.read(device, _MOST_WRITTEN + 4096)
         operation, unique, inode = struct.unpack_from("4xIQQ", request)
@@ -121,7 +121,7 @@ def mount(store: Path, target: str, node: int) -> None:
         try:
             linux.die_with_parent()
             os.closerange(3, device)  # among them the pipe by which the launcher sees the rank end
-            _serve(device, _Cache(store, node))
+            _serve(device, _NodeCache(store, node))
         finally:
             os._exit(0)
     os.close(device)
