@@ -5,9 +5,9 @@ import re
 from faultbook.causes.catalogue import Mark
 from faultbook.inputs.course import Excerpt
 from faultbook.inputs.lines import shape, split, writer_pattern
-from faultbook.inputs.scanner import ID_MASK
 from faultbook.inputs.tracebacks import Raised
 from faultbook.records.diagnosis import Confidence, Event, Evidence
+from faultbook.search import ID_MASK
 
 STARTS = ("start", "launch", "restart")  # the marks of a launch's first lines
 MOST_CLUES = 50_000

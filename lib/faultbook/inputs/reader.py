@@ -14,9 +14,10 @@ from faultbook.inputs.lines import Line, split
 from faultbook.inputs.matching import Hit
 from faultbook.inputs.meaning import CUT_OFF, INTERRUPT, Interpreter, clue_of
 from faultbook.inputs.progress import NonFiniteTracker
-from faultbook.inputs.scanner import ID_BITS, REACH, LogPosition, ScannedPiece, blocks
+from faultbook.inputs.scanner import REACH, LogPosition, ScannedPiece, blocks
 from faultbook.inputs.scopes import Scopes
 from faultbook.records.diagnosis import Event
+from faultbook.search import ID_BITS
 
 _MOST_PRINTED_SOURCES, _MOST_TAILS, _MOST_EXCERPTS = 16, 64, 4
 _LAST_LINES, _RICH_FRAME_LINES, _TRACEBACK_LINES = 40, 12, 1000

@@ -1,24 +1,20 @@
 """Find the catalogue's anchors in every byte, and hand out the lines around a hit."""
 
-import re
-import threading
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain, islice, pairwise
 
-import hyperscan
 from msgspec import Struct
 
 from faultbook.inputs.lines import Line, split
+from faultbook.search import ID_BITS, ID_MASK, Search, literal
 from faultbook.units import KIB
 
 REACH = 8 * KIB  # of a longer line, this much is interpreted on each side of a hit
 MARGIN = 64 * KIB  # the furthest that context is looked for
-ID_BITS = 20
-ID_MASK = (1 << ID_BITS) - 1
 _PIECE = MARGIN + REACH
 _SEAM = 512  # longer than any anchor
 _AHEAD, _QUIET_HITS = 8, 20
@@ -29,16 +25,9 @@ Numbered = tuple[int, Line]
 
 
 @lru_cache(maxsize=4)
-def _compiled(literals: tuple[str, ...], expressions: tuple[str, ...], without: frozenset[int]) -> hyperscan.Database:
-    escaped = [re.sub(rb"[^\w ]", lambda byte: b"\\x%02x" % byte[0][0], text.encode()) for text in literals]
-    patterns = {at: text for at, text in enumerate([*escaped, *map(str.encode, expressions)]) if at not in without}
-    database = hyperscan.Database()
-    database.compile(
-        expressions=list(patterns.values()),
-        ids=list(patterns),
-        flags=[hyperscan.HS_FLAG_CASELESS * (at < len(literals)) for at in patterns],
-    )
-    return database
+def _compiled(literals: tuple[str, ...], expressions: tuple[str, ...], without: frozenset[int]) -> Search:
+    patterns = enumerate([*map(literal, literals), *expressions])
+    return Search(["" if at in without else pattern for at, pattern in patterns])
 
 
 class Anchors:
@@ -48,7 +37,6 @@ class Anchors:
         self._compile = partial(_compiled, tuple(literals), tuple(expressions))
         self._whole = self._wanted = self._compile(frozenset())
         self._dispensable, self._counts = dispensable, Counter[int]()
-        self._scratch = cache(lambda _thread, database: hyperscan.Scratch(database))
 
     def stop_searching_for_common(self, hits: list[int]) -> None:
         """Stop looking for a dispensable anchor that fills the log, as NCCL's `via P2P/` can: each hit costs time."""
@@ -56,18 +44,12 @@ class Anchors:
         common = (anchor for anchor, count in self._counts.items() if count * _SAMPLED > _ENOUGH_HITS)
         self._wanted = self._compile(frozenset(anchor for anchor in common if anchor in self._dispensable))
 
-    def hits(self, data: bytes, whole: bool = False) -> list[int]:
-        """In order. Each is one integer, which is much the cheapest form: `end << ID_BITS | anchor`."""
-        database = self._whole if whole else self._wanted
-        scratch = self._scratch(threading.get_ident(), database)
-        found: list[int] = []
-        add = found.append
-        database.scan(data, lambda index, _, end, __, ___: add(end << ID_BITS | index), scratch=scratch)
-        return sorted(found)
+    def hits(self, data: bytes) -> list[int]:
+        return self._wanted.hits(data)
 
     def within(self, text: str) -> set[int]:
         """Which of them the text holds."""
-        return {hit & ID_MASK for hit in self.hits(text.encode() + b"\n", whole=True)}
+        return {hit & ID_MASK for hit in self._whole.hits(text.encode() + b"\n")}
 
 
 class ScannedPiece(Struct):
