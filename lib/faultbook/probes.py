@@ -13,6 +13,7 @@ from faultbook.files import PathLike
 from faultbook.options import Option, resolve
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Checks, Status
+from faultbook.units import capitalised
 
 Saved = TypeVar("Saved", bound=Struct)
 
@@ -126,7 +127,7 @@ def judged_again(checks: list[Check], name: str, kind: type[Saved], judge: Calla
 
 
 def sentence(clause: str) -> str:
-    return f"{clause[:1].upper()}{clause[1:].rstrip('.')}."
+    return f"{capitalised(clause).rstrip('.')}."
 
 
 def unmeasured(ids: Iterable[str], reason: str) -> dict[str, Verdict]:

@@ -49,6 +49,11 @@ def moment(created: str) -> str:
     return created.replace("T", " ").replace("+00:00", " UTC")
 
 
+def capitalised(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves the capitals of GPU and NCCL alone."""
+    return text[:1].upper() + text[1:]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

@@ -68,7 +68,7 @@ def test_a_worker_that_did_not_finish_gives_its_reason():
 def test_a_deadline_in_the_test_loses_only_the_gpus_not_yet_done():
     found = checks([card(), card(used=GIB), card()], {2: {}}, torch_problem="no answer")
     assert [row["status"] for row in found["gpu.matmul"].measured["gpus"]] == ["pass", "not_measured", "not_measured"]
-    assert "GPU 2 was not tested: no answer" in found["gpu.matmul"].summary
+    assert "GPU 2 went untested: no answer" in found["gpu.matmul"].summary
 
 
 def test_the_driver_is_compared_with_torch_on_a_mig_instance(monkeypatch):

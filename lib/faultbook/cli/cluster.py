@@ -1,14 +1,13 @@
 """`faultbook preflight`."""
 
-from inspect import Parameter, Signature
+from inspect import Parameter
 from typing import Annotated, Any
 
 import typer
 
 from faultbook.classes import class_names
-from faultbook.cli.flags import AsJson, Require
 from faultbook.cli.output import progress, show
-from faultbook.cli.probes import flag_for
+from faultbook.cli.probes import give_flags
 from faultbook.cluster.session import OPTIONS, preflight
 from faultbook.records.checks import Checks
 
@@ -32,11 +31,4 @@ def command(require: str, merge: bool, as_json: bool, **given: Any) -> int:
     return 1 if result.checks and result.objections(required) else 0
 
 
-_PARAMETERS = [
-    Parameter("require", Parameter.KEYWORD_ONLY, default="", annotation=Require),
-    Parameter("merge", Parameter.KEYWORD_ONLY, default=False, annotation=_Merge),
-    Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=AsJson),
-    *map(flag_for, OPTIONS),
-]
-command.__signature__ = Signature(_PARAMETERS)  # type: ignore[attr-defined]
-command.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}
+give_flags(command, OPTIONS, Parameter("merge", Parameter.KEYWORD_ONLY, default=False, annotation=_Merge))

@@ -16,7 +16,7 @@ from faultbook.records.checks import Checks
 _METAVARS = {"count": "N", "size": "SIZE", "seconds": "SECONDS", "text": "TEXT", "path": "PATH"}
 
 
-def flag_for(option: Option) -> Parameter:
+def _flag_for(option: Option) -> Parameter:
     flag = f"--{option.name.replace('_', '-')}"
     if option.kind == "flag":
         annotation: Any = Annotated[bool | None, typer.Option(flag, help=option.help)]
@@ -25,6 +25,18 @@ def flag_for(option: Option) -> Parameter:
         metavar = "|".join(option.choices) or _METAVARS[option.kind]
         annotation = Annotated[str | None, typer.Option(flag, metavar=metavar, help=option.help + default)]
     return Parameter(option.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def give_flags(command: Callable[..., int], options: Sequence[Option], *more: Parameter) -> None:
+    """Make typer see a flag for each option, and those that every command with a gate has."""
+    parameters = [
+        Parameter("require", Parameter.KEYWORD_ONLY, default="", annotation=Require),
+        Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=AsJson),
+        *more,
+        *map(_flag_for, options),
+    ]
+    command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
 
 
 def checks_command(options: Sequence[Option], measure: Callable[..., Checks]) -> Callable[..., int]:
@@ -39,13 +51,7 @@ def checks_command(options: Sequence[Option], measure: Callable[..., Checks]) ->
             progress(reason)
         return 1 if objections else 0
 
-    parameters = [
-        *map(flag_for, options),
-        Parameter("require", Parameter.KEYWORD_ONLY, default="", annotation=Require),
-        Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=AsJson),
-    ]
-    command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    give_flags(command, options)
     return command
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec import structs
 
-from faultbook.children import Place, Progress, run, split_command
+from faultbook.children import Launcher, Place, Progress, run, split_command
 from faultbook.classes import all_classes, class_names
 from faultbook.cluster import local, merging
 from faultbook.cluster.hostlists import expand
@@ -218,7 +218,7 @@ def preflight(
     timeout: float | str | None = None,
     merge: bool = False,
     python: PathLike | None = None,
-    launcher: str | None = None,
+    launcher: Launcher | None = None,
     progress: Progress | None = None,
     report: Callable[[Checks], None] | None = None,
     **options: Any,

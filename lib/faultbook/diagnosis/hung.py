@@ -114,7 +114,7 @@ def _places(silences: Sequence[Silence]) -> list[_RanksAtLine]:
     for watched, stall in silences:
         workers = {worker.rank: worker.fetching for worker in stall.stacks.workers}
         for group in stall.stacks.groups:
-            call, loading = group.collective or group.waiting or waiting_in(group.frames), in_loader(group.frames)
+            call, loading = group.call or waiting_in(group.frames), in_loader(group.frames)
             for ranks in [[rank] for rank in group.ranks] or [[]]:
                 frames = [*(workers.get(ranks[0], []) if ranks and loading else []), *group.frames]
                 new = _RanksAtLine(ranks, len(ranks) or len(group.pids), {watched.host}, call, frames, loading)

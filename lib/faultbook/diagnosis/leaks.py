@@ -10,7 +10,7 @@ from faultbook.causes.catalogue import load_catalogue
 from faultbook.inputs.watch_record import JOURNAL
 from faultbook.records.diagnosis import Evidence, Finding
 from faultbook.records.live import Process, Watched
-from faultbook.units import MIB, duration_text, ranks_text, size_text
+from faultbook.units import MIB, capitalised, duration_text, ranks_text, size_text
 
 Resource = Literal["memory", "descriptors", "shm", "gpu"]
 Series = list[tuple[float, int]]
@@ -121,7 +121,7 @@ def _finding(watched: Watched, resource: Resource, leaks: list[_Leak]) -> Findin
     together_per_s = sum(leak.growth.per_s for leak in leaks) if resource == "memory" else per_s
     left_s = None if worst.left is None else max(worst.left, 0) / together_per_s
     measured = f"{worst.what} grew from {spelt(first)} to {spelt(last)} in {duration_text(to_s - from_s)}"
-    summary = f"{measured[0].upper()}{measured[1:]}, by {_rate_text(per_s, resource)}, and did not level off."
+    summary = f"{capitalised(measured)}, by {_rate_text(per_s, resource)}, and did not level off."
     if left_s is not None:
         summary += f" At that rate the limit is met {duration_text(to_s + left_s)} into the run"
         summary += f", {duration_text(left_s)} later." if left_s >= 1 else "."

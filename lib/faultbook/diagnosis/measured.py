@@ -2,10 +2,9 @@
 
 import re
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
@@ -14,13 +13,10 @@ from faultbook.classes.shm import estimates
 from faultbook.diagnosis.hung import with_hang
 from faultbook.errors import FaultbookError
 from faultbook.inputs.watch_record import JOURNAL
-from faultbook.records.diagnosis import Confidence, Evidence, Finding
+from faultbook.records.diagnosis import LEAST_SURE_FIRST, Confidence, Evidence, Finding, JobFacts
 from faultbook.records.live import ENDING_S, Sample, Watched
 from faultbook.units import GIB, MIB, duration_text, size_text
 
-Facts = Mapping[str, Any]
-
-_ORDER: tuple[Confidence, ...] = ("possible", "likely", "certain")
 _VAGUE = ("unknown", "collective.timeout")
 # By Linux's numbers: the record may be read on a Mac.
 _BUS, _KILL = 7, 9
@@ -38,13 +34,13 @@ _MORE_THAN_A_SPIKE = 4 * GIB  # of /dev/shm, which is looked at every 75 ms
 
 def _strength(finding: Finding) -> float:
     """A timeout, however certain, says less than a likely reason for it."""
-    return 0.5 if finding.cause == "collective.timeout" else _ORDER.index(finding.confidence)
+    return 0.5 if finding.cause == "collective.timeout" else LEAST_SURE_FIRST.index(finding.confidence)
 
 
 class _Weighing:
     """The findings while they are weighed, best first."""
 
-    def __init__(self, findings: Sequence[Finding], watched: Watched, facts: Facts) -> None:
+    def __init__(self, findings: Sequence[Finding], watched: Watched, facts: JobFacts) -> None:
         self.findings, self.watched, self.facts = list(findings), watched, facts
         samples = [] if watched.elsewhere else watched.samples
         self.ending = [sample for sample in samples if sample.at_s >= watched.duration_s - ENDING_S]
@@ -261,7 +257,7 @@ def _exit_status(job: _Weighing) -> None:
         job.put("app.crash", "likely", f"The job died of {_CRASHES[job.signal]}.", job.ended())
 
 
-def _weigh_resources(findings: Sequence[Finding], watched: Watched, facts: Facts | None) -> list[Finding]:
+def _weigh_resources(findings: Sequence[Finding], watched: Watched, facts: JobFacts | None) -> list[Finding]:
     job = _Weighing(findings, watched, facts or {})
     if not findings and not watched.status:
         return []
@@ -277,13 +273,13 @@ def _weigh_resources(findings: Sequence[Finding], watched: Watched, facts: Facts
     return job.findings
 
 
-def weigh(findings: Sequence[Finding], watched: Watched, facts: Facts | None = None) -> list[Finding]:
+def weigh(findings: Sequence[Finding], watched: Watched, facts: JobFacts | None = None) -> list[Finding]:
     """The findings, best first, in the light of one node's record."""
     return weigh_all(findings, [watched], facts)[0]
 
 
 def weigh_all(
-    findings: Sequence[Finding], records: Sequence[Watched], facts: Facts | None = None
+    findings: Sequence[Finding], records: Sequence[Watched], facts: JobFacts | None = None
 ) -> tuple[list[Finding], Watched]:
     """For one record of each node: the findings by the record that explains most, and that record."""
 
@@ -294,7 +290,7 @@ def weigh_all(
         measured = any(evidence.source.endswith(JOURNAL) for evidence in found[0].evidence)
         # When one node fails, the scheduler stops the others: their signal is a consequence.
         own = found[0].cause not in (*_VAGUE, "job.killed")
-        return True, 3 * own + _ORDER.index(found[0].confidence), measured, -watched.duration_s
+        return True, 3 * own + LEAST_SURE_FIRST.index(found[0].confidence), measured, -watched.duration_s
 
     best, watched = max(((_weigh_resources(findings, watched, facts), watched) for watched in records), key=worth)
     best = with_hang(best, records, (facts or {}).get("world_size", 0))

@@ -7,7 +7,7 @@ from msgspec import Struct
 from faultbook.diagnosis.attempts import came_first
 from faultbook.diagnosis.exits import DECODED
 from faultbook.inputs.clues import Clue
-from faultbook.records.diagnosis import Finding
+from faultbook.records.diagnosis import LEAST_SURE_FIRST, Finding
 from faultbook.records.hangs import WAITS
 
 # In order of precedence, where the logs do not tell which came first:
@@ -18,7 +18,6 @@ from faultbook.records.hangs import WAITS
 #   weak      hints, and errors that the program handled
 SuspectKind = Literal["specific", "death", "waiting", "stopped", "weak"]
 _KINDS = ("specific", "death", "waiting", "stopped", "weak")
-SURENESS = ("certain", "likely", "possible")
 
 WAITING = (*WAITS, "rendezvous.unreachable")
 # A peer's death also causes these.
@@ -108,7 +107,12 @@ def _precedes(one: Suspect, other: Suspect) -> bool:
 
 def _weight(suspect: Suspect) -> tuple[bool, bool, bool, int]:
     lead = suspect.lead
-    return lead.cause == "app.exception", lead.signature == DECODED, not lead.raised, SURENESS.index(lead.confidence)
+    return (
+        lead.cause == "app.exception",
+        lead.signature == DECODED,
+        not lead.raised,
+        -LEAST_SURE_FIRST.index(lead.confidence),
+    )
 
 
 def ranked(suspects: list[Suspect]) -> list[Suspect]:

@@ -10,7 +10,7 @@ from statistics import median, median_low
 from typing import NamedTuple
 
 from faultbook.causes.catalogue import load_catalogue
-from faultbook.diagnosis.user_code import is_users
+from faultbook.diagnosis.user_code import innermost, is_users
 from faultbook.diagnosis.waiting import in_loader
 from faultbook.records.diagnosis import CodeLine, Evidence, Finding
 from faultbook.records.dumps import Call, Dump, Lane
@@ -165,11 +165,8 @@ def lateness(dumps: Sequence[Dump], traces: Sequence[Trace] = ()) -> Lateness | 
 def _call_site(dump: Dump, call: Call) -> CodeLine | None:
     for lane in dump.lanes.values():
         for seq, issue in lane.issues.items():
-            for text in issue.frames if lane.call(seq) == call else ():
-                place, _, function = text.partition(" in ")
-                file, _, line = place.rpartition(":")
-                if is_users(file) and line.isdigit():
-                    return CodeLine(ranks=[dump.rank], file=file, line=int(line), function=function)
+            if lane.call(seq) == call and (frame := innermost(issue.frames)):
+                return CodeLine(ranks=[dump.rank], file=frame[0], line=frame[1], function=frame[2])
     return None
 
 

@@ -7,11 +7,11 @@ from itertools import pairwise
 from faultbook.diagnosis import exits
 from faultbook.diagnosis.attempts import Attempt
 from faultbook.diagnosis.findings import Scene, described, unexplained, warning
-from faultbook.diagnosis.ranking import SURENESS, WAITING, Suspect, SuspectKind, kind_of, ranked
+from faultbook.diagnosis.ranking import WAITING, Suspect, SuspectKind, kind_of, ranked
 from faultbook.inputs.clues import Clue
 from faultbook.inputs.meaning import CUT_OFF, EXCEPTION
 from faultbook.inputs.steps import ENOUGH_STEPS, longest_series
-from faultbook.records.diagnosis import Event, Evidence, Finding
+from faultbook.records.diagnosis import LEAST_SURE_FIRST, Event, Evidence, Finding
 from faultbook.records.dumps import Dump
 
 _STRENGTH: dict[SuspectKind, int] = {"specific": 0, "waiting": 1, "stopped": 1, "death": 2, "weak": 3}
@@ -108,7 +108,7 @@ def _hangs(clues: list[Clue], scene: Scene, dumps: Sequence[Dump], printed: Sequ
             clue.fields["exitcode"] = clue.fields["code"]
     sources = {event.source for event in printed if (event.source, event.line) in lines}
     printed = [event for event in printed if event.source in sources]
-    return hangs.explain(clues, dumps, {**scene.facts, "ranks_seen": sorted(scene.ranks())}, printed)
+    return hangs.explain(clues, dumps, scene.facts, printed, scene.ranks())
 
 
 def _as_suspect(finding: Finding, clues: list[Clue]) -> Suspect | None:
@@ -149,7 +149,9 @@ def _suspect(cause: str, clues: list[Clue]) -> Suspect:
         lead = min(clues, key=lambda clue: (clue.tolerated, not clue.fatal, not (clue.raised and clue.raised.frames)))
         clues = [clue for clue in clues if clue.fields.get("exception") == lead.fields.get("exception")]
     else:
-        lead = min(clues, key=lambda clue: (_STRENGTH[kind_of(clue)], SURENESS.index(clue.confidence), _is_row(clue)))
+        lead = min(
+            clues, key=lambda clue: (_STRENGTH[kind_of(clue)], -LEAST_SURE_FIRST.index(clue.confidence), _is_row(clue))
+        )
     kind = kind_of(lead)
     others = [clue for clue in clues if clue is not lead and (kind == "weak" or kind_of(clue) != "weak")]
     return Suspect(cause, kind, [lead, *others])

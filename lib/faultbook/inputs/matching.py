@@ -10,6 +10,7 @@ from faultbook.causes.catalogue import Catalogue, Signature
 from faultbook.inputs import tracebacks
 from faultbook.inputs.lines import Line
 from faultbook.inputs.scanner import Anchors, LogPosition
+from faultbook.records.diagnosis import LEAST_SURE_FIRST
 
 NEAR_BEFORE, NEAR_AFTER = 60, 15
 
@@ -38,7 +39,7 @@ _NO_ERROR = re.compile(
 )
 # These mean nothing, but open messages whose anchor may have been broken across lines.
 _OPENINGS = ("nccl warn", "multiprocessing.api", "multiprocessing/api.py", "sigkill_handler", "nvrm: xid", ": block: [")
-_ORDER = {"cause": 0, "hint": 1, "consequence": 2, "certain": 0, "likely": 1, "possible": 2}
+_ROLES = ("cause", "hint", "consequence")  # the most telling first
 
 _compiled = cache(lambda pattern: re.compile(pattern, re.MULTILINE))
 
@@ -95,7 +96,8 @@ def strongest(hits: list[Hit]) -> list[Hit]:
 
 
 def _weakness(hit: Hit) -> tuple[int, bool, int]:
-    return _ORDER[hit.signature.role], hit.signature.cause is None, _ORDER[hit.signature.confidence]
+    signature = hit.signature
+    return _ROLES.index(signature.role), signature.cause is None, -LEAST_SURE_FIRST.index(signature.confidence)
 
 
 def _groups(found: re.Match[str]) -> dict[str, str]:

@@ -153,9 +153,9 @@ def grouped(stacks: Sequence[Stack]) -> list[StackGroup]:
         )
         for same in alike.values()
     ]
-    groups.sort(key=lambda group: (len(group.pids), bool(group.collective or group.waiting), group.ranks))
+    groups.sort(key=lambda group: (len(group.pids), bool(group.call), group.ranks))
     sizes = [len(group.pids) for group in groups]
-    outside = [group for group in groups if not (group.collective or group.waiting)]
+    outside = [group for group in groups if not group.call]
     if len(groups) > 1 and len(outside) == 1 and len(outside[0].pids) <= sum(sizes) / 2:
         outside[0].odd = True
     elif len(groups) > 1 and sizes[-1] > sizes[-2]:

@@ -34,23 +34,19 @@ class StallOptions(Struct, kw_only=True):
     kill_after_s: float = 0
 
 
-def _waits(group: StackGroup) -> bool:
-    return bool(group.collective or group.waiting)
-
-
 def _has_moved(group: StackGroup, now: Stacks, wakes: dict[int, int], elapsed_s: float) -> bool:
     """A healthy job whose output is buffered can be seen at the same line twice, but it wakes in between."""
     if not any((group.pids, group.frames) == (other.pids, other.frames) for other in now.groups):
         return True
-    allowed = 1 if _waits(group) else 2 + elapsed_s  # a DataLoader polls its workers
+    allowed = 1 if group.call else 2 + elapsed_s  # a DataLoader polls its workers
     woke = [pid for pid in group.pids if family.wakes(pid) - wakes.get(pid, 0) > allowed]
-    return bool(woke) and not (_waits(group) and family.uses_gpu(woke[0]))  # torch polls while it waits for NCCL
+    return bool(woke) and not (group.call and family.uses_gpu(woke[0]))  # torch polls while it waits for NCCL
 
 
 def _has_recovered(before: Stacks, now: Stacks) -> bool:
     """Whether the ranks that held the others up are alive and somewhere else."""
     places = {pid: group.frames for group in now.groups for pid in group.pids}
-    holding = [group for group in before.groups if not _waits(group)]
+    holding = [group for group in before.groups if not group.call]
     return bool(holding) and all(places.get(pid, g.frames) != g.frames for g in holding for pid in g.pids)
 
 
@@ -116,7 +112,7 @@ class StallWatch:
         fewer = sum(len(group.pids) for group in stacks.groups) < sum(len(group.pids) for group in before)
         if stall.looks and (self._last_output_s() != stall.since_s or (fewer and self._is_ending(stall))):
             return
-        telling = list(filter(_waits, before)) or before
+        telling = [group for group in before if group.call] or before
         elapsed_s = self._now_s() - self._looked_at_s
         stall.stuck = bool(telling) and not any(_has_moved(g, stacks, self._wakes, elapsed_s) for g in telling)
         self._wakes = {pid: family.wakes(pid) for group in stacks.groups for pid in group.pids}

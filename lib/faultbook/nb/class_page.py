@@ -307,9 +307,7 @@ class Investigation(MeasuringPage, IncidentPage):
         causes, from_log = [finding.cause for finding in self.diagnosis.findings], self._from_log()
 
         def misfit(plan: registry.Plan) -> tuple[int, bool]:
-            return causes.index(plan.cause) if plan.cause in causes else len(
-                causes
-            ), plan.when_log_gives not in from_log
+            return [*causes, plan.cause].index(plan.cause), plan.when_log_gives not in from_log
 
         return min((registry.plan_of(each.name) for each in registry.summaries(self._class.name)), key=misfit).name
 

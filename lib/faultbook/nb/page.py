@@ -74,7 +74,6 @@ class Page:
         self._lock, self._depth, self._retired = threading.RLock(), 0, threading.Event()
         self._outputs: list[_Output] = []
         self._activities: list[Activity] = []
-        self._reloaded = False
         self._held = Contents(
             card=IncidentCard(id="")
         )  # the incident on the screen. Its id is empty if it is not in the case

@@ -11,6 +11,7 @@ from faultbook.records.hangs import Hang
 from faultbook.records.live import Watched
 
 Confidence = Literal["certain", "likely", "possible"]
+LEAST_SURE_FIRST: tuple[Confidence, ...] = ("possible", "likely", "certain")
 Role = Literal["cause", "hint", "consequence", "harmless", "fact"]
 # What kind of line a signature reads:
 #   message   a program's own words

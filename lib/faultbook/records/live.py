@@ -42,6 +42,11 @@ class StackGroup(Struct, kw_only=True):
     waiting: str = ""  # what else they wait for other ranks in, such as "backward()" or ".item()"
     odd: bool = False
 
+    @property
+    def call(self) -> str:
+        """In which they wait for other ranks. Empty if they do not."""
+        return self.collective or self.waiting
+
 
 class Stacks(Result, kw_only=True, tag="stacks"):
     pid: int

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from faultbook.diagnosis.user_code import is_users
 from faultbook.records.live import Frame, Stack, StackGroup, Stacks
-from faultbook.units import listed, ranks_text
+from faultbook.units import capitalised, listed, ranks_text
 from faultbook.views.blocks import Banner, Block, Code, Heading, Items, Text
 from faultbook.views.checks import fix_list
 
@@ -17,7 +18,7 @@ def _short(file: str) -> str:
 
 def _place(frames: Sequence[Frame]) -> str:
     """The innermost line of the job's own code."""
-    own = [f for f in frames if "-packages/" not in f.file and "/lib/python" not in f.file and f.file[:1] != "<"]
+    own = [frame for frame in frames if is_users(frame.file)]
     frame = (own or frames)[0]
     return f"`{frame.name}` ({frame.file.rpartition('/')[2]}:{frame.line})"
 
@@ -29,13 +30,9 @@ def _who(group: StackGroup) -> str:
 
 
 def _where(group: StackGroup) -> str:
-    call = group.collective or group.waiting
+    call = group.call
     inside = f"`{call}`, called from " if call else ""
     return f"{_who(group)} {'is' if len(group.pids) == 1 else 'are'} in {inside}{_place(group.frames)}"
-
-
-def _capital(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 def verdict(stacks: Stacks) -> str:
@@ -43,13 +40,13 @@ def verdict(stacks: Stacks) -> str:
     if not stacks.groups:
         return f"No stack could be read{f': {stacks.unread[0].problem}' if stacks.unread else ''}"
     if len(stacks.groups) == 1:
-        return _capital(_where(stacks.groups[0]))
+        return capitalised(_where(stacks.groups[0]))
     if not odd and len(stacks.groups) == 2:
-        return _capital(", and ".join(map(_where, stacks.groups)))
+        return capitalised(", and ".join(map(_where, stacks.groups)))
     if not odd:
         return f"The ranks are at {len(stacks.groups)} different places, and none stands out"
     if len(odd) == 1:
-        return _capital(_where(odd[0]))
+        return capitalised(_where(odd[0]))
     usual = next(group for group in stacks.groups if not group.odd)
     return f"{sum(len(group.pids) for group in odd)} ranks are not where the other {len(usual.pids)} are"
 
@@ -57,9 +54,9 @@ def verdict(stacks: Stacks) -> str:
 def _banner(stacks: Stacks) -> Banner:
     usual = [group for group in stacks.groups if not group.odd]
     if len(usual) < len(stacks.groups):
-        return Banner("bad", "odd one out", verdict(stacks), f"{_capital(_where(usual[-1]))}.")
+        return Banner("bad", "odd one out", verdict(stacks), f"{capitalised(_where(usual[-1]))}.")
     if len(usual) == 1 and len(usual[0].pids) > 1:
-        waits = bool(usual[0].collective or usual[0].waiting)
+        waits = bool(usual[0].call)
         reason = "They wait for a rank that is not shown, or for the network." * waits
         return Banner("neutral", "all alike", verdict(stacks), reason)
     return Banner("neutral", "stacks" if usual else "not measured", verdict(stacks))
@@ -93,7 +90,7 @@ def blocks(stacks: Stacks, whole: bool = False) -> list[Block]:
         groups[_MOST_GROUPS - 1 : -1] = []
     for group in groups:
         pid = f" (pid {group.pids[0]})" if len(group.pids) == len(group.ranks) == 1 else ""
-        page += [Heading(f"{_capital(_who(group))}{pid}, innermost call first"), _code(group.frames, whole)]
+        page += [Heading(f"{capitalised(_who(group))}{pid}, innermost call first"), _code(group.frames, whole)]
     page += _workers(stacks.workers)
     if stacks.unread:
         names = [

@@ -11,7 +11,7 @@ import signal
 import tempfile
 import time
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 import torch.multiprocessing
@@ -24,6 +24,26 @@ STRATEGIES = ("file_descriptor", "file_system")
 SAMPLE_S = 0.02
 MANAGER_LINGERS_S = 2.5  # torch_shm_manager unlinks its files 2 s after its last client has gone
 _SEGMENT = re.compile(r"/(torch_\d+_\w+)(?:>|$)", re.MULTILINE)
+
+
+class SpawnTrial(TypedDict):
+    error: str
+    peak: int
+    counts: dict[str, list[tuple[float, int]]]  # each process's descriptors, by the second at which they changed
+
+
+class DuplicateTrial(TypedDict):
+    limit: int
+    held: int | None
+    error: str
+
+
+class FdReadings(TypedDict, total=False):
+    why: str  # nothing was tried; it is then the only key
+    limit: int
+    hard_limit: int
+    strategies: dict[str, SpawnTrial]
+    duplicate: list[DuplicateTrial]
 
 
 def _held(pid: int) -> list[str]:
@@ -132,7 +152,7 @@ class _Trial:
                 self.samples.setdefault(pid, []).append((round(time.monotonic() - self.start, 3), count))
         return "done" not in self.parent.said
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> SpawnTrial:
         said, names = self.parent.said, ["parent", *(f"child {rank}" for rank in range(len(self.samples)))]
         return {
             "error": said.get("error", "" if "done" in said else f"it ended with status {self.parent.returncode}"),
@@ -141,10 +161,10 @@ class _Trial:
         }
 
 
-def _try_strategies(readings: dict[str, Any], stops: list[int], tensors: int, children: int) -> None:
+def _try_strategies(readings: FdReadings, stops: list[int], tensors: int, children: int) -> None:
     """Side by side, since nearly all of their time goes to importing torch."""
     trials = {strategy: _Trial(strategy, tensors, children) for strategy in STRATEGIES}
-    results: dict[str, Any] = {}
+    results: dict[str, SpawnTrial] = {}
     try:
         while not stops and len(results) < len(trials):
             for strategy, trial in trials.items():
@@ -158,7 +178,7 @@ def _try_strategies(readings: dict[str, Any], stops: list[int], tensors: int, ch
         _clear_away([trial.parent for trial in trials.values()])
 
 
-def _try_duplicate(stops: list[int], limit: int) -> dict[str, Any]:
+def _try_duplicate(stops: list[int], limit: int) -> DuplicateTrial:
     parent = Fork(_spawn_duplicate, limit)
     while not stops and parent.running(SAMPLE_S):
         pass
@@ -175,12 +195,12 @@ def _obstacle(tensors: int) -> str:
     return ""
 
 
-def read(tensors: int, children: int) -> dict[str, Any]:
+def read(tensors: int, children: int) -> FdReadings:
     if obstacle := _obstacle(tensors):
         return {"why": obstacle}
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: a trial's orphans become our children
     limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    readings: dict[str, Any] = {"limit": limit, "hard_limit": hard_limit}
+    readings: FdReadings = {"limit": limit, "hard_limit": hard_limit}
     emit(progress=f"fds: spawning with {tensors:,} tensors under each sharing strategy")
     with deferred_stops() as stops:
         _try_strategies(readings, stops, tensors, children)

@@ -6,11 +6,12 @@ import os
 import re
 import signal
 import time
-from typing import Any, Callable
+from typing import Any, Callable, TypedDict, cast
 
 from . import cgroups, emit
 from . import storage_calls as calls
 from .forks import Fork, deferred_stops
+from .storage_calls import CallResult
 
 WRITERS = 4
 UNREPORTED_FREE_BYTES = 256 << 20  # taken for a mount that reports no size
@@ -19,9 +20,23 @@ LAST_CHANCE_S = 1.0  # to remove our files after a hang or an interrupt; the sup
 _OPTIONS = re.compile(r"ro|soft\w*|hard|noac|nocto|nolock|(no|local)?flock|(vers|local_lock|lookupcache|ac\w+)=.*")
 
 
-def mount_of(mountinfo: str, path: str, mount_id: str | None = None) -> dict[str, Any]:
+class Mount(TypedDict):
+    point: str
+    type: str
+    source: str
+    options: list[str]
+
+
+class StorageReadings(TypedDict):
+    path: str
+    files: str  # a glob for those that the probe made
+    mount: Mount
+    steps: dict[str, CallResult]
+
+
+def mount_of(mountinfo: str, path: str, mount_id: str | None = None) -> Mount:
     """The mount with that id, or else the deepest and latest one above `path`."""
-    mounts: list[tuple[tuple[bool, int, int], dict[str, Any]]] = []
+    mounts: list[tuple[tuple[bool, int, int], Mount]] = []
     for line in mountinfo.splitlines():
         head, _, tail = (part.split(" ") for part in line.partition(" - "))
         if len(head) < 6 or len(tail) < 3:
@@ -29,12 +44,12 @@ def mount_of(mountinfo: str, path: str, mount_id: str | None = None) -> dict[str
         point = cgroups.unescaped(head[4])
         if head[0] == mount_id or (path + "/").startswith(point.rstrip("/") + "/"):
             options = sorted(filter(_OPTIONS.fullmatch, {*head[5].split(","), *tail[2].split(",")}))
-            mount = {"point": point, "type": tail[0], "source": cgroups.unescaped(tail[1]), "options": options}
+            mount: Mount = {"point": point, "type": tail[0], "source": cgroups.unescaped(tail[1]), "options": options}
             mounts.append(((head[0] == mount_id, len(point), len(mounts)), mount))
     return max(mounts)[1] if mounts else {"point": "", "type": "unknown", "source": "", "options": []}
 
 
-def _outcome(forks: list[Fork], end: float, stops: list[int]) -> dict[str, Any]:
+def _outcome(forks: list[Fork], end: float, stops: list[int]) -> CallResult:
     """What the forks said: with `error` when `call` failed, and with `hung` when it did not return."""
     for fork in forks:
         while fork.running(0.02) and not stops and time.monotonic() < end:
@@ -46,7 +61,8 @@ def _outcome(forks: list[Fork], end: float, stops: list[int]) -> dict[str, Any]:
             fork.said.update(error="no answer", hung=True)
         elif fork.returncode:
             fork.said.update(error=f"killed by {signal.Signals(abs(fork.returncode)).name}")
-    return max((fork.said for fork in forks), key=lambda said: ("hung" in said, "error" in said, "close" in said))
+    worst = max((fork.said for fork in forks), key=lambda said: ("hung" in said, "error" in said, "close" in said))
+    return cast(CallResult, worst)
 
 
 class _Steps:
@@ -55,7 +71,7 @@ class _Steps:
     def __init__(self, deadline_s: float, stops: list[int]) -> None:
         self.end = time.monotonic() + deadline_s
         self.stops = stops
-        self.outcomes: dict[str, dict[str, Any]] = {}
+        self.outcomes: dict[str, CallResult] = {}
 
     def take(self, name: str, step: Callable[..., None], *arguments: Any, copies: int = 1) -> bool:
         if any("hung" in outcome for outcome in self.outcomes.values()):
@@ -64,7 +80,7 @@ class _Steps:
         return "error" not in self.outcomes[name]
 
 
-def _most_to_write(space: dict[str, Any]) -> int:
+def _most_to_write(space: CallResult) -> int:
     """A quarter of what is free, and of the memory left: a file on a tmpfs counts against the memory limit."""
     free = space["free_bytes"] if space.get("total_bytes") else UNREPORTED_FREE_BYTES
     room = cgroups.room_bytes()
@@ -86,7 +102,7 @@ def _try_calls(steps: _Steps, stem: str) -> None:
     steps.take("lock", calls.lock, stem)  # last, since NFS without its lock service hangs here alone
 
 
-def read(path: str, deadline: float) -> dict[str, Any]:
+def read(path: str, deadline: float) -> StorageReadings:
     path = os.path.expanduser(path)
     path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
     stem = os.path.join(path, f".faultbook-{os.urandom(6).hex()}.")

@@ -9,7 +9,7 @@ import mmap
 import os
 import stat
 import time
-from typing import Iterator
+from typing import Iterator, TypedDict
 
 from .cgroups import text_of
 from .forks import Say
@@ -24,6 +24,29 @@ LONGEST_S = 1.5
 # Every file that a step makes is the probe's stem with one of these.
 SUFFIXES = ("write", "close", "mmap", "draft", "final", "lock", "shared", "timed")
 _CREATE = os.O_CREAT | os.O_TRUNC
+
+
+class TimedWrite(TypedDict):
+    bytes: int
+    seconds: float
+
+
+class CallResult(TypedDict, total=False):
+    """What one step said."""
+
+    call: str  # the last that it began
+    error: str
+    errno: int | None
+    hung: bool
+    close: CallResult  # of a close that failed
+    folder: bool
+    path: str
+    mount_id: str
+    total_bytes: int
+    free_bytes: int
+    free_inodes: int | None
+    written: bool
+    points: list[TimedWrite]
 
 
 @contextlib.contextmanager
@@ -41,7 +64,7 @@ def _opened(say: Say, path: str, flags: int) -> Iterator[int]:
     try:
         os.close(descriptor)
     except OSError as error:
-        say(close={"call": "close", "errno": error.errno, "error": error.strerror})
+        say(close=CallResult(call="close", errno=error.errno, error=str(error.strerror)))
 
 
 def _write_all(say: Say, descriptor: int, content: bytes) -> None:
@@ -64,27 +87,28 @@ def expect(say: Say, path: str, content: bytes = SMALL) -> None:
 
 def locate(say: Say, path: str) -> None:
     say(call="stat")
-    say(folder=stat.S_ISDIR(os.stat(path).st_mode), path=os.path.realpath(path))
+    say(**CallResult(folder=stat.S_ISDIR(os.stat(path).st_mode), path=os.path.realpath(path)))
     # The kernel's own answer, which holds under bind mounts and mounts that hide others.
     for line in text_of(f"/proc/self/fdinfo/{os.open(path, os.O_PATH)}").splitlines():
         if line.startswith("mnt_id:"):
-            say(mount_id=line.split()[1])
+            say(**CallResult(mount_id=line.split()[1]))
 
 
 def space(say: Say, path: str) -> None:
     say(call="statvfs")
     stats = os.statvfs(path)
-    say(
+    room = CallResult(
         total_bytes=stats.f_blocks * stats.f_frsize,
         free_bytes=stats.f_bavail * stats.f_frsize,
         free_inodes=stats.f_favail if stats.f_files else None,
     )
+    say(**room)
 
 
 def write(say: Say, stem: str) -> None:
     with _opened(say, stem + "write", os.O_WRONLY | _CREATE) as descriptor:
         _write_all(say, descriptor, SMALL)
-        say(written=True, call="fsync")
+        say(**CallResult(written=True, call="fsync"))
         os.fsync(descriptor)
     expect(say, stem + "write")
 
@@ -144,7 +168,7 @@ def write_among_others(say: Say, stem: str) -> None:
 
 def throughput(say: Say, stem: str, most_bytes: int) -> None:
     """Ever larger files, until one takes long enough to trust. A slow mount is thus never given a large one."""
-    points = []
+    points: list[TimedWrite] = []
     for blocks in TIMED_MIB:
         if blocks * MIB > most_bytes:
             break
@@ -156,7 +180,7 @@ def throughput(say: Say, stem: str, most_bytes: int) -> None:
             os.fsync(descriptor)
         seconds = time.perf_counter() - start
         points.append({"bytes": blocks * MIB, "seconds": seconds})
-        say(points=points, call="unlink")
+        say(**CallResult(points=points, call="unlink"))
         try:
             os.unlink(stem + "timed")
         except OSError:

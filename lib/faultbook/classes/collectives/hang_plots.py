@@ -25,6 +25,7 @@ _LOOKS: dict[CallState, tuple[str, str, str, str]] = {
 _MOST_ROWS = 12  # with more ranks than this, those that are alike share a row
 _MAP_INCHES = 1.7
 _MOST_ENLARGED = 16
+_MOST_WAITS_DRAWN = 7
 
 
 def _rows(finding: Finding, hang: Hang) -> list[AlikeRanks]:
@@ -124,16 +125,10 @@ def call_grid(finding: Finding, hang: Hang) -> list[Block]:
     return [Picture(finding.summary, draw, caption, inches + 1.1 + _MAP_INCHES * mapped)]
 
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_MOST_DRAWN = 7
-
-
 def _chain(waits: list[Wait]) -> list[Wait]:
     """From the root outwards: each wait is for ranks that are held in one before it."""
     chain, rest = waits[:1], waits[1:]
-    while rest and len(chain) < _MOST_DRAWN:
+    while rest and len(chain) < _MOST_WAITS_DRAWN:
         held = {rank for wait in chain for rank in wait.ranks}
         chain.append(rest.pop(next((at for at, wait in enumerate(rest) if not held.isdisjoint(wait.awaited)), 0)))
     return chain

@@ -150,12 +150,11 @@ def from_log(diagnosis: Diagnosis) -> list[Block]:
     return []
 
 
-def from_probe(checks: list[Check], diagnosis: Diagnosis | None, others: Sequence[Check] = ()) -> list[Block]:
-    """`others` are checks to draw beside ours, such as the tables of nccl-tests."""
-    sweeps = [check for check in (*checks, *others) if check.id == BANDWIDTH and curves(check)]
+def from_probe(checks: list[Check], diagnosis: Diagnosis | None) -> list[Block]:
+    sweeps = [check for check in checks if check.id == BANDWIDTH and curves(check)]
     if not sweeps:
         return []
-    margin = next((check for check in (*others, *checks) if check.id == MARGIN), None)
+    margin = next((check for check in checks if check.id == MARGIN), None)
     linked = [sweep for sweep in sweeps if sweep.measured.get("world_size") != 1]
     return [_times(sweeps, hang_in(diagnosis), margin), *([_rates(linked)] if linked else []), *map(_figures, sweeps)]
 

@@ -3,15 +3,15 @@
 import ipaddress
 import shlex
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+from msgspec import Struct, structs
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from faultbook.children import Place, Progress, Reading, run_worker
 from faultbook.classes.storage.mounts import kind_of
 from faultbook.options import Option, Values
-from faultbook.probes import Verdict, as_checks, not_applicable, release, sentence, unmeasured
+from faultbook.probes import Verdict, as_checks, judged_again, not_applicable, release, sentence, unmeasured
 from faultbook.records.base import Fix
 from faultbook.records.checks import WORST_FIRST, Check, Status
 from faultbook.records.diagnosis import Diagnosis
@@ -186,24 +186,34 @@ def _locks(cache: Cache, shared: bool) -> Verdict:
     return Verdict("fail", f"{summary} Every job that loads this extension will wait for ever.", measured, [fix])
 
 
-def _threads(machine: Mapping[str, Any], values: Values) -> Verdict:
-    """`machine` has the tightest limit, and is also what `measured` keeps, so that other values can be judged."""
-    ranks, workers, pool = values["ranks"], values["workers"], machine["omp_threads"]
+class _ThreadRoom(Struct):
+    """One limit on a machine. `measured` keeps it, so that it can be judged for another job."""
+
+    name: str
+    limit: int
+    used: int
+    binds: bool
+    cpus: int
+    omp_threads: int | None
+
+
+def _threads(machine: _ThreadRoom, values: Values) -> Verdict:
+    ranks, workers, pool = values["ranks"], values["workers"], machine.omp_threads
     least = ranks * (1 + workers * _THREADS_OF_A_WORKER)
-    pools = 2 * pool if pool else machine["cpus"] + min(machine["cpus"], _MOST_BLAS_THREADS)  # OpenMP's and BLAS's
+    pools = 2 * pool if pool else machine.cpus + min(machine.cpus, _MOST_BLAS_THREADS)  # OpenMP's and BLAS's
     usual = least + ranks * (pools + _OTHER_THREADS_OF_A_RANK)
-    room = machine["limit"] - machine["used"]
-    measured = {**machine, "ranks": ranks, "workers": workers, "least": least, "usual": usual}
+    room = machine.limit - machine.used
+    measured = {**structs.asdict(machine), "ranks": ranks, "workers": workers, "least": least, "usual": usual}
     job = f"{counted(ranks, 'rank')} with {counted(workers, 'worker')} each"
-    summary = f"`{machine['name']}` leaves room for {max(room, 0):,} threads. An estimate for {job} is {usual:,}."
+    summary = f"`{machine.name}` leaves room for {max(room, 0):,} threads. An estimate for {job} is {usual:,}."
     if usual <= room:
         return Verdict("pass", summary, measured)
-    more = f"{machine['used'] + 4 * usual}"
-    raising = f"ulimit -u {more}" if machine["name"] == "ulimit -u" else f"docker run --pids-limit={more} ..."
+    more = f"{machine.used + 4 * usual}"
+    raising = f"ulimit -u {more}" if machine.name == "ulimit -u" else f"docker run --pids-limit={more} ..."
     fixes = [Fix("Raise the limit.", raising), Fix("Use fewer DataLoader workers.")]
     if pool != 1:
         fixes.insert(0, Fix("Give each rank one thread for computing.", "export OMP_NUM_THREADS=1"))
-    if not machine["binds"]:
+    if not machine.binds:
         return Verdict("warn", f"{summary} It does not hold for root, but will for any other user.", measured, fixes)
     return Verdict("fail" if least > room or usual > 2 * room else "warn", summary, measured, fixes)
 
@@ -281,9 +291,11 @@ def _tightest(found: EnvironmentReadings, values: Values) -> Verdict:
     if not found["thread_limits"]:
         return Verdict("not_measured", "No limit on threads could be read.")
     pool = found["variables"].get("OMP_NUM_THREADS", "").partition(",")[0]
-    machine = {"cpus": found["cpus"], "omp_threads": int(pool) if pool.isdecimal() else None}
+    omp_threads = int(pool) if pool.isdecimal() else None
     by_room = sorted(found["thread_limits"], key=lambda each: each["limit"] - each["used"])
-    verdicts = [_threads({**limit, **machine}, values) for limit in by_room]
+    verdicts = [
+        _threads(_ThreadRoom(**limit, cpus=found["cpus"], omp_threads=omp_threads), values) for limit in by_room
+    ]
     return min(verdicts, key=lambda verdict: WORST_FIRST.index(verdict.status))
 
 
@@ -307,9 +319,4 @@ def judge(reading: Reading[EnvironmentReadings], values: Values) -> list[Check]:
 
 
 def reconsider(checks: list[Check], values: Values) -> list[Check]:
-    return [
-        as_checks(check.host, {check.id: _threads(check.measured, values)})[0]
-        if check.id == "environment.threads" and check.measured
-        else check
-        for check in checks
-    ]
+    return judged_again(checks, "environment.threads", _ThreadRoom, lambda machine: _threads(machine, values))

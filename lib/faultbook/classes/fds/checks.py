@@ -1,13 +1,17 @@
 """Spawn processes with shared tensors, and count their descriptors against the limit."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from faultbook.children import Place, Progress, Reading, run_worker
 from faultbook.options import Option, Values
+from faultbook.probes import published
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Status
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import counted
+
+if TYPE_CHECKING:  # the worker imports torch
+    from faultbook.workers.fds import FdReadings
 
 DEADLINE_S = 180  # mostly imports of torch, which are slow from a network mount
 CROWDED = 0.8  # of the limit: a real job also holds sockets, devices and data files
@@ -50,12 +54,12 @@ def values_from_log(diagnosis: Diagnosis) -> Values:
     return {}
 
 
-def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any]:
+def read(values: Values, place: Place, progress: Progress | None) -> "Reading[FdReadings]":
     return run_worker("fds", values, deadline_s=DEADLINE_S, place=place, progress=progress)
 
 
-def _raise_limit(found: dict[str, Any], tensors: int) -> Fix:
-    wanted = max(4096, 1 << (2 * max(tensors, found["peak"])).bit_length())
+def _raise_limit(found: "FdReadings", needed: int) -> Fix:
+    wanted = max(4096, 1 << (2 * needed).bit_length())
     text = 'For "Too many open files" only: raise the limit'
     if wanted <= found["hard_limit"]:
         return Fix(f"{text} in the shell that starts the job.", f"ulimit -n {max(wanted, found['limit'])}")
@@ -66,16 +70,17 @@ def _raise_limit(found: dict[str, Any], tensors: int) -> Fix:
     )
 
 
-def judge(reading: Reading[Any], values: Values) -> list[Check]:
+def judge(reading: "Reading[FdReadings]", values: Values) -> list[Check]:
     if reading.readings is None or reading.readings.get("why"):
         why = reading.problem if reading.readings is None else reading.readings["why"]
         return [Check(id="fd.spawn", host=reading.host, status="not_measured", summary=why)]
     default = reading.readings["strategies"]["file_descriptor"]
     by_name = reading.readings["strategies"].get("file_system")
-    measured = {"peak": default["peak"], "tensors": values["tensors"], **reading.readings}
-    limit, peak, error = measured["limit"], default["peak"], default["error"]
+    keys = [key for key in ("limit", "hard_limit", "strategies", "duplicate") if key in reading.readings]
+    measured = {"peak": default["peak"], "tensors": values["tensors"], **published(reading.readings, *keys)}
+    limit, peak, error = reading.readings["limit"], default["peak"], default["error"]
     spawn = f"A spawn with {counted(values['tensors'], 'tensor')}"
-    fixes = [_raise_limit(measured, values["tensors"]), _FILE_SYSTEM, *_SHARE_NOTHING]
+    fixes = [_raise_limit(reading.readings, max(values["tensors"], peak)), _FILE_SYSTEM, *_SHARE_NOTHING]
     status: Status = "fail" if error else "warn" if peak > CROWDED * limit else "pass"
     measured["exhausted"] = any(words in error for words in _EXHAUSTED)
     if measured["exhausted"]:

@@ -175,8 +175,8 @@ def _pickling_problems(rehearsal: Rehearsal) -> Iterator[_Problem]:
 def check_spawn(args: object) -> Checks:
     """Predict whether `mp.spawn(fn, args=args)` fails, and name each guilty object by its path from `args`.
 
-    Before Lightning's `trainer.fit(model)` under `ddp_spawn`, pass `(trainer, model)`. Nothing is moved to shared
-    memory and no process is started, but `__getstate__` and `__reduce__` run as they would in the spawn.
+    Under Lightning's `ddp_spawn`, pass the trainer and all that `fit` is given: `(trainer, model, datamodule)`.
+    Nothing is moved to shared memory and no process is started, but `__getstate__` and `__reduce__` do run.
     """
     room, rehearsal = _room(), rehearse(args)
     by_descriptor = [h for h in rehearsal.handles if not h.storage or rehearsal.strategy == "file_descriptor"]

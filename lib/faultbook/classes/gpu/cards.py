@@ -51,7 +51,7 @@ class Gpu(Struct, eq=False):
 
     @classmethod
     def of(cls, card: Card, health: Health, exercise: Exercise, torch_problem: str) -> "Gpu":
-        why = exercise.get("busy") or why_not_idle(card) or f"was not tested: {torch_problem}"
+        why = exercise.get("busy") or why_not_idle(card) or f"went untested: {torch_problem}"
         return cls(
             card["index"], card["name"], card["bus"], health, exercise.get("loaded", health["load"]), exercise, why
         )

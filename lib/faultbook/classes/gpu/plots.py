@@ -7,6 +7,7 @@ from msgspec import to_builtins
 from faultbook.classes.gpu import xids
 from faultbook.records.checks import Check
 from faultbook.records.diagnosis import Diagnosis
+from faultbook.units import capitalised
 from faultbook.views.blocks import Badge, Block, Heading, Picture, Table
 from faultbook.views.checks import badge
 from faultbook.views.figures import BLUE, ORANGE, RED
@@ -52,7 +53,7 @@ def _overview(found: dict[str, list[CardRow]], lost: list[int]) -> Picture:
     title = "; ".join(findings) or f"these checks found no fault on {len(indices)} GPU{'s' * (len(indices) > 1)}"
     caption = "Healthy: no ✗ (failed) and no ! (warning), and the rows look alike. A ? was not measured."
     caption += " For a deep hardware test, use DCGM: `dcgmi diag -r 3`."
-    return Picture(title[0].upper() + title[1:], draw, caption, 1.1 + 0.33 * len(indices))
+    return Picture(capitalised(title), draw, caption, 1.1 + 0.33 * len(indices))
 
 
 def _peers(rows: list[CardRow]) -> Picture:
@@ -110,7 +111,7 @@ def _xids(heading: str, rows: list[CardRow]) -> list[Block]:
             status,
             f"{'SXid ' * xid.get('switch', False)}{xid['xid'] or 'none'}{times}",
             where + source,
-            f"{xid['meaning'][0].upper()}{xid['meaning'][1:]}. {xid['action']}.",
+            f"{capitalised(xid['meaning'])}. {xid['action']}.",
         ]
 
     table = Table(["", "Xid", "GPU", "Meaning and action"], [row(xid) for xid in rows[:_MOST_XIDS]])

@@ -10,9 +10,12 @@ from faultbook.classes.storage import fixes as storage_fixes
 from faultbook.classes.storage.mounts import MountKind, kind_of
 from faultbook.errors import FaultbookError
 from faultbook.options import Option, Values
+from faultbook.probes import published
 from faultbook.records.checks import Check, Status
 from faultbook.records.diagnosis import Diagnosis
 from faultbook.units import GIB, MIB, duration_text, rate_text, size_text
+from faultbook.workers.storage import StorageReadings
+from faultbook.workers.storage_calls import CallResult
 
 EXAMPLE_CHECKPOINT = 10 * GIB  # timed when no size is given, but never held against the free space
 
@@ -46,10 +49,12 @@ def values_from_log(diagnosis: Diagnosis) -> Values:
     return {}
 
 
-def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any]:
+def read(values: Values, place: Place, progress: Progress | None) -> Reading[StorageReadings]:
     """Nothing here looks at the path: even a stat on a dead mount would freeze the notebook's kernel."""
     arguments = {"path": values["path"], "deadline": values["deadline"]}
-    reading = run_worker("storage", arguments, deadline_s=values["deadline"] + 15, place=place, progress=progress)
+    reading: Reading[StorageReadings] = run_worker(
+        "storage", arguments, deadline_s=values["deadline"] + 15, place=place, progress=progress
+    )
     located = reading.readings["steps"]["mount"] if reading.readings else {}
     if located.get("errno") in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
         raise FaultbookError(f"{values['path']} is not a folder on {reading.host}: {located['error']}")
@@ -58,7 +63,7 @@ def read(values: Values, place: Place, progress: Progress | None) -> Reading[Any
     return reading
 
 
-def _failure(outcome: dict[str, Any], deadline: float) -> tuple[str, dict[str, Any]]:
+def _failure(outcome: CallResult, deadline: float) -> tuple[str, dict[str, Any]]:
     """A sentence, and the same as data."""
     call, number = outcome.get("call", "the first call"), outcome.get("errno")
     if "hung" in outcome:
@@ -71,7 +76,7 @@ def _failure(outcome: dict[str, Any], deadline: float) -> tuple[str, dict[str, A
     return summary, {"call": call, "errno": number, "errno_name": name}
 
 
-def _outcomes(steps: dict[str, Any]) -> dict[str, Any]:
+def _outcomes(steps: dict[str, CallResult]) -> dict[str, CallResult]:
     """Give each failure to the check that it is about, whichever step met it."""
     outcomes = dict(steps)
     for name, step in steps.items():
@@ -85,7 +90,7 @@ def _outcomes(steps: dict[str, Any]) -> dict[str, Any]:
     return outcomes
 
 
-def _why_skipped(outcomes: dict[str, Any]) -> str:
+def _why_skipped(outcomes: dict[str, CallResult]) -> str:
     if any("hung" in outcome for outcome in outcomes.values()):
         return "Not tried: the mount does not answer."
     if "error" in outcomes["mount"]:
@@ -93,9 +98,14 @@ def _why_skipped(outcomes: dict[str, Any]) -> str:
     return "Not tried: no file could be written."
 
 
-def _describe_mount(check: Check, found: dict[str, Any], kind: MountKind) -> None:
+def _describe_mount(check: Check, found: StorageReadings, kind: MountKind) -> None:
     mount, steps = found["mount"], found["steps"]
-    check.measured |= {"path": found["path"], **mount, "shared": kind.shared, "limits": kind.limits}
+    check.measured |= {
+        "path": found["path"],
+        **published(mount, "point", "type", "source", "options"),
+        "shared": kind.shared,
+        "limits": kind.limits,
+    }
     where = f"{found['path']} is on {kind.name}, mounted {'read-only ' * ('ro' in mount['options'])}at {mount['point']}"
     if check.status == "fail":
         check.summary = f"{where}. {check.summary}"
@@ -151,15 +161,15 @@ def _from_one_host(check: Check, path: str, kind: MountKind) -> None:
     check.status = "not_measured"
 
 
-def _check(name: str, host: str, found: dict[str, Any], kind: MountKind, values: Values) -> Check:
+def _check(name: str, host: str, found: StorageReadings, kind: MountKind, values: Values) -> Check:
     outcomes = _outcomes(found["steps"])
     outcome = outcomes.get(name)
     check = Check(id=f"storage.{name}", host=host, status="not_measured", summary=_why_skipped(outcomes))
     if outcome is None:
         return check
     if name == "space":
-        sizes = {key: outcome[key] for key in ("total_bytes", "free_bytes", "free_inodes") if key in outcome}
-        check.measured = {"path": found["path"], **sizes}
+        keys = [key for key in ("total_bytes", "free_bytes", "free_inodes") if key in outcome]
+        check.measured = {"path": found["path"], **published(outcome, *keys)}
     close_failed = name != "close" and "error" in outcomes.get("close", {})
     lost = outcome.get("errno") == errno.ENOENT or outcome.get("call") == "read"
     if close_failed and "hung" not in outcome and (name in _NEED_CLOSE or ("error" in outcome and lost)):
@@ -183,7 +193,7 @@ def _check(name: str, host: str, found: dict[str, Any], kind: MountKind, values:
     return check
 
 
-def judge(reading: Reading[Any], values: Values) -> list[Check]:
+def judge(reading: Reading[StorageReadings], values: Values) -> list[Check]:
     host, found = reading.host, reading.readings
     if found is None:
         return [Check(id=f"storage.{n}", host=host, status="not_measured", summary=reading.problem) for n in _NAMES]

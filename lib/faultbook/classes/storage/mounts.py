@@ -1,8 +1,8 @@
 """What each kind of mount is known to do, or not to do, to a training job."""
 
-from typing import Any
-
 from msgspec import Struct
+
+from faultbook.workers.storage import Mount
 
 # Only these are cleared from one host. A type that we do not know may well be shared.
 _LOCAL = {
@@ -55,7 +55,7 @@ class MountKind(Struct):
     local_locks: str  # the option that keeps locks from reaching other hosts, if any
 
 
-def kind_of(mount: dict[str, Any]) -> MountKind:
+def kind_of(mount: Mount) -> MountKind:
     kind, options = mount["type"], set(mount["options"])
     fuse = kind.startswith("fuse")
     # Some drivers put their name in the type, and others, whose type is plain `fuse`, in the source.

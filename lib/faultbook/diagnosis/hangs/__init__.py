@@ -6,8 +6,7 @@ at fault, and `report` writes the finding. Messages that state their finding out
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from faultbook.causes.catalogue import load_catalogue
 from faultbook.diagnosis.hangs import from_dumps, from_logs, report
@@ -16,7 +15,7 @@ from faultbook.diagnosis.hangs.from_logs import named, number, quote, rank_list,
 from faultbook.diagnosis.hangs.standoffs import Standoff, differ
 from faultbook.diagnosis.hangs.verdicts import LogContext, judge, mismatch, stuck_ranks
 from faultbook.diagnosis.stragglers import of_a_running_job
-from faultbook.records.diagnosis import Event, Finding, Unread
+from faultbook.records.diagnosis import Event, Finding, JobFacts, Unread
 from faultbook.records.dumps import MOST_RANKS, Dump
 from faultbook.records.hangs import WAITS
 from faultbook.units import ranks_text
@@ -51,7 +50,7 @@ def _singled_out(lines: Sequence[Event], world: int) -> list[int]:
     return sorted(ranks) if len(ranks) == 1 or 2 * len(ranks) < world else []
 
 
-def _stated(lines: Sequence[Event], world: int, facts: Mapping[str, Any]) -> Finding:
+def _stated(lines: Sequence[Event], world: int, facts: JobFacts) -> Finding:
     """The finding of the first of `lines`, which all have one cause."""
     catalogue, first = load_catalogue(), lines[0]
     confidence = next(signature.confidence for signature in catalogue.signature if signature.id == first.signature)
@@ -60,7 +59,7 @@ def _stated(lines: Sequence[Event], world: int, facts: Mapping[str, Any]) -> Fin
     finding = catalogue[first.cause or ""].finding(confidence, " ".join(map(_summary, distinct[:2])))
     finding.evidence = [quote(event) for event in distinct[:_MOST_QUOTED]]
     # mp.spawn shows the error of one rank only, however many raised it.
-    hidden = "spawn" in str(facts.get("launcher")) and first.cause == "collective.unused_parameters"
+    hidden = facts.get("launcher") == "spawn" and first.cause == "collective.unused_parameters"
     finding.ranks = [] if hidden else _singled_out(lines, world)
     if first.cause != "collective.unused_parameters":
         finding.entered, finding.missing = [], []
@@ -115,7 +114,7 @@ def _is_timeout(event: Event) -> bool:
     return stated and event.cause in WAITS and event.kind == "hang"
 
 
-def _context(events: Sequence[Event], printed: Sequence[Event], facts: Mapping[str, Any], world: int) -> LogContext:
+def _context(events: Sequence[Event], printed: Sequence[Event], facts: JobFacts, world: int) -> LogContext:
     timeouts = list(filter(_is_timeout, events))
     exits = [event for event in events if event.kind == "launcher" and "exitcode" in event.fields]
     ended = [event for event in exits if event.fields["exitcode"] in ("-15", "-9")]
@@ -134,7 +133,7 @@ def _context(events: Sequence[Event], printed: Sequence[Event], facts: Mapping[s
 
 def _log_standoffs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> list[Standoff]:
     """From the most telling kind of message that the log has."""
-    seen = {rank for rank in inputs.facts.get("ranks_seen", ()) if rank < MOST_RANKS}
+    seen = inputs.ranks_seen
     reported = (
         from_logs.fingerprints(events)
         or from_logs.desync_report(events, world)
@@ -175,7 +174,11 @@ def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> li
 
 
 def explain(
-    events: Sequence[Event], dumps: Sequence[Dump], facts: Mapping[str, Any], printed: Sequence[Event] = ()
+    events: Sequence[Event],
+    dumps: Sequence[Dump],
+    facts: JobFacts,
+    printed: Sequence[Event] = (),
+    ranks_seen: Iterable[int] = (),
 ) -> list[Finding]:
     """The findings of one attempt's `collective.*` events and of the dumps, best first.
 
@@ -188,7 +191,8 @@ def explain(
     mine = [event for event in events if event.kind == "hang"]
     stated_world = facts.get("world_size", 0)
     world = max(stated_world if stated_world < MOST_RANKS else 0, from_dumps.world_size(dumps))
-    inputs = report.HangInputs(_context(events, printed, facts, world), dumps, facts, printed)
+    seen = {rank for rank in ranks_seen if rank < MOST_RANKS}
+    inputs = report.HangInputs(_context(events, printed, facts, world), dumps, facts, printed, seen)
     findings = _hangs(events, inputs, world)
     for cause in ("collective.mismatch", "collective.unused_parameters"):
         lines = [event for event in mine if event.cause == cause and event.role == "cause"]

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import Struct
 
@@ -14,10 +14,10 @@ from faultbook.diagnosis.hangs.activity import LastWork
 from faultbook.diagnosis.hangs.standoffs import Standoff, call_text, place_text, subject
 from faultbook.diagnosis.hangs.verdicts import Judgement, LogContext, where_held
 from faultbook.records.base import Fix
-from faultbook.records.diagnosis import CodeLine, Event, Evidence, Finding
+from faultbook.records.diagnosis import CodeLine, Event, Evidence, Finding, JobFacts
 from faultbook.records.dumps import Dump
 from faultbook.records.hangs import AlikeRanks, CallStack, CallState, Hang, Wait
-from faultbook.units import duration_text, ranks_text, rate_text, size_text
+from faultbook.units import capitalised, duration_text, ranks_text, rate_text, size_text
 
 Helps = Literal["yes", "no", "unknown"]
 
@@ -56,8 +56,7 @@ def summary(judgement: Judgement) -> str:
         case "mismatch":
             calls = [f"{ranks_text(ranks)} called {call_text(call)}" for call, ranks in reversed(standoff.sides()[:3])]
             where = "" if standoff.seq is None else f"As {place_text(standoff, with_call=False)}, "
-            text = f"{where}{', but '.join(calls)}."
-            return text[0].upper() + text[1:]
+            return capitalised(f"{where}{', but '.join(calls)}.")
         case "deadlock":
             return f"{entered} waited in {place} for {missing}, which waited in another call: a deadlock."
         case "stuck":
@@ -264,8 +263,9 @@ class HangInputs(Struct):
 
     context: LogContext
     dumps: Sequence[Dump]
-    facts: Mapping[str, Any]
+    facts: JobFacts
     printed: Sequence[Event]
+    ranks_seen: set[int]  # on any line of the log
 
 
 def evidence(judgement: Judgement) -> list[Evidence]:
