@@ -38,6 +38,23 @@ def test_a_paste_replaces_the_example_in_every_output(screen):
     assert nb.Investigation("fds").diagnosis == book.diagnosis
 
 
+def test_a_log_that_is_pasted_while_another_is_read_stays_in_the_box(screen):
+    book = triage_page()
+    box, second = screen.control("Paste a log"), (LOGS / "deepspeed_sigbus.log").read_text()
+
+    @book.show
+    def paste_as_soon_as_the_first_verdict_shows():
+        if book.diagnosis.findings[0].cause == "fd.duplicate":
+            box.value = second
+        return []
+
+    box.value = (LOGS / "spawn_fds_to_keep.log").read_text()
+    screen.press("Diagnose")
+    assert box.value == second
+    screen.press("Diagnose")
+    assert (book.diagnosis.findings[0].cause, box.value) == ("shm.exhausted", "")
+
+
 def test_uploads_of_one_name_are_all_read(screen):
     book = triage_page()
     contents = [b"step 1 loss 0.5\n", gzip.compress((LOGS / "slurm_oom_kill.log").read_bytes())]

@@ -6,7 +6,8 @@ its mirror, which takes its place after a reload. When the kernel has gone, the 
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import ipywidgets as widgets
@@ -198,3 +199,13 @@ def tick_box(label: str, value: bool = False) -> widgets.Checkbox:
 
 def menu() -> widgets.Dropdown:
     return widgets.Dropdown(layout={"flex": "1 1 300px", "width": "auto"})
+
+
+@contextmanager
+def emptied_afterwards(*boxes: widgets.Widget) -> Iterator[None]:
+    """Empty these boxes once their values are used. After an error they stay, and so does what was typed meanwhile."""
+    used = [box.value for box in boxes]
+    yield
+    for box, value in zip(boxes, used, strict=True):
+        if box.value == value:
+            box.value = False if isinstance(value, bool) else ""

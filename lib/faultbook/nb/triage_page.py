@@ -12,7 +12,7 @@ from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
 from faultbook.nb import parameters
 from faultbook.nb.activity import error_line
-from faultbook.nb.outputs import Request, menu, row, text_box, tick_box
+from faultbook.nb.outputs import Request, emptied_afterwards, menu, row, text_box, tick_box
 from faultbook.nb.page import IncidentPage, examples
 from faultbook.nb.watching import Job, run_watched
 from faultbook.options import Option
@@ -72,6 +72,7 @@ class Triage(IncidentPage):
         upload = widgets.FileUpload(multiple=True, description="Upload", layout={"width": "130px"})
         hung, more = tick_box("The job is stuck, and has not ended"), tick_box("Add to the open incident's logs")
 
+        @emptied_afterwards(pasted, named, hung, more)
         def read(progress: Progress) -> None:
             paths, text = parameters.paths(named.value), {}
             if parameters.is_list_of_paths(pasted.value):
@@ -89,8 +90,6 @@ class Triage(IncidentPage):
                 self._read(self._with_earlier_logs(logs), progress, into=self._held.card.id)
             else:
                 self._read(logs, progress)
-            pasted.value = named.value = ""  # only now, so that an error loses nothing
-            more.value = hung.value = False
 
         activity = self._activity("Diagnose", read)
         upload.observe(lambda change: activity.start() if change.new else None, "value")
@@ -141,8 +140,8 @@ class Triage(IncidentPage):
             self.reopen(chooser.value)
 
         def rename(_: Progress) -> None:
-            self.rename(name.value)
-            name.value = ""
+            with emptied_afterwards(name):
+                self.rename(name.value)
 
         chooser, name = menu(), text_box("A name for the open incident")
         with self._changing():
