@@ -76,7 +76,7 @@ def _host_picture(result: Jobs) -> list[Block]:
         axes.barh(places, rest, left=failed, color="white", edgecolor=GREY, label="showed no failure")
         axes.set_yticks(places, [f"{count.host} (suspect)" if count.host in names else count.host for count in counts])
         axes.set(xlabel="Jobs that ran on the host", ylim=(len(counts) - 0.4, -0.6))
-        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+        axes.locator_params(axis="x", integer=True)
         figure.legend(loc="outside lower center", ncols=3)
 
     title = f"Suspect: {listed(names, 4)}" if names else "No host stands out"

@@ -68,7 +68,7 @@ def _places(steps: Sequence[ProgressLine]) -> tuple[list[int], str]:
     for step in steps:
         numbers[step.writer].append(-1 if step.number is None else step.number)
     if all(own[0] >= 0 and own == sorted(own) for own in numbers.values()):
-        return [step.number or 0 for step in steps], "ProgressLine"
+        return [step.number or 0 for step in steps], "Step"
     return list(range(len(steps))), "Progress lines, in order"
 
 
@@ -92,6 +92,7 @@ def _loss(all_steps: Sequence[ProgressLine]) -> list[Block]:
         if bad:
             axes.plot(bad, [0.95] * len(bad), "x", color=RED, transform=axes.get_xaxis_transform(), label="NaN or inf")
         axes.set(xlabel=axis, ylabel="Loss")
+        axes.locator_params(axis="x", integer=True)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
     lines = counted(len(steps), "plotted line")
@@ -124,6 +125,7 @@ def _step_time(pace: Pace) -> list[Block]:
         axes = figure.subplots()
         axes.plot([place for place, _ in points], times, ".", color=BLUE)
         axes.set(xlabel=axis, ylabel="Time of a step (s)", ylim=(0, 1.15 * max(times) or 1))
+        axes.locator_params(axis="x", integer=True)
 
     title = f"The median step takes {duration_text(median(times))}, and the slowest {duration_text(max(times))}"
     caption = "In a healthy job this is flat. Regular spikes are saving or evaluation. A climb may go with a leak."
