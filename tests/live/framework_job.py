@@ -38,7 +38,7 @@ def with_lightning():
 
         def training_step(self, batch, step):
             if goes_wrong(self.global_rank, step):
-                self.trainer.strategy.barrier()  # alone
+                self.log("only_here", 1.0, sync_dist=True)  # alone
             return self.layer(torch.ones(8)).sum()
 
         def configure_optimizers(self):

@@ -101,7 +101,7 @@ def test_two_nodes_are_one_job_whose_hang_outranks_the_signal(tmp_path):
         ([1], line_of(JOB, "stuck")),
         ([0], line_of(JOB, "waits")),
     ]
-    assert found.action == "fix_first"
+    assert (found.action, found.fixes[0].id) == ("fix_first", "bound-the-read")
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning"])
@@ -115,6 +115,6 @@ def test_under_a_framework_silence_is_no_hang_until_rank_0_communicates_alone(tm
         flag.touch()
         until(lambda: (stall := stall_after(record, b"training")) and stall.stuck)
         found = faultbook.triage(record).findings[0]
-    assert found.cause == "collective.mismatch"
+    assert (found.cause, found.fixes[0].id == "metric") == ("collective.mismatch", framework == "lightning")
     assert re.search(r"rank 0 in `barrier`.*rank 1 in `backward\(\)`", " ".join([found.summary, *found.notes]))
     assert next(code.line for code in found.code if code.ranks == [0]) in line_of(FRAMEWORK_JOB, "alone")

@@ -17,6 +17,7 @@ def test_a_log_gives_the_loss_and_the_step_time_and_says_what_the_other_plots_ne
     book.verdict()
     book.plots()
     assert "The loss became NaN at step 25 on rank 1" in screen.text
+    assert "Try first: Resume from a checkpoint before the first bad step" in screen.text
     assert "The loss is not finite on 9 of 60" in screen.html and "The median step takes" in screen.html
     assert "No plot of lateness: it needs a run under" in screen.text
     assert book.steps().query("loss != loss")["step"].min() == 25

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from faultbook.causes.catalogue import load_catalogue
 from faultbook.diagnosis.user_code import is_users
-from faultbook.diagnosis.waiting import in_loader, needs_result, waiting_in
+from faultbook.diagnosis.waiting import in_loader, in_metric, needs_result, waiting_in
 from faultbook.records.diagnosis import CodeLine, Confidence, Evidence, Finding
 from faultbook.records.live import ENDING_S, Frame, Stall, Watched
 from faultbook.units import duration_text, listed, ranks_text
@@ -153,6 +153,13 @@ def _gone(silences: Sequence[Silence], seen: Sequence[int]) -> list[int]:
     return sorted(ran - set(seen)) if seen else []
 
 
+def _stuck_in(faulty: Sequence[_RanksAtLine], waiting: Sequence[_RanksAtLine]) -> str:
+    """The catalogue chooses fixes by this word."""
+    if any(place.loading for place in faulty):
+        return "loader"
+    return "metric" if any(in_metric(place.frames) for place in faulty or waiting) else "code"
+
+
 def _verdict(silences: Sequence[Silence], world_size: int) -> Finding:
     places = _places(silences)
     waiting, outside = [place for place in places if place.call], [place for place in places if not place.call]
@@ -207,7 +214,7 @@ def _verdict(silences: Sequence[Silence], world_size: int) -> Finding:
         finding.entered, finding.missing = _ranks_of(waiting), sorted([*_ranks_of(outside), *gone])
         finding.longer_timeout_helps = "unknown" if absent and outside else "no"
         finding.action = "fix_first"
-        finding.details["stuck_in"] = "loader" if any(place.loading for place in faulty) else "code"
+        finding.details["stuck_in"] = _stuck_in(faulty, waiting)
     return finding
 
 

@@ -81,6 +81,7 @@ def _ruined(lasting: list[_Logged], ruins: list[_Logged]) -> Finding:
     if ranks and singled_out:
         finding.ranks, finding.hosts = ranks, sorted({step.host for step in at_once if step.host})
         finding.notes.append("The other ranks followed later, so look first at this rank's batch at that step.")
+        finding.fixes = sorted(finding.fixes, key=lambda fix: fix.id != "bad-batch")
     if last.streak.last.values.get("loss") == 0:
         finding.notes.append("transformers leaves NaN out of the mean that it logs, so a loss of NaN shows as 0.")
     if not streak.after_finite and streak.measure == "loss" and (first.number or 0) <= 1:

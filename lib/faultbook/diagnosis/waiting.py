@@ -17,6 +17,11 @@ def in_loader(frames: Sequence[Frame]) -> bool:
     return any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in frames)
 
 
+def in_metric(frames: Sequence[Frame]) -> bool:
+    """In Lightning's or torchmetrics' code for reducing a logged value over the ranks."""
+    return any(frame.file.endswith(("logger_connector/result.py", "torchmetrics/metric.py")) for frame in frames)
+
+
 def waiting_in(frames: Sequence[Frame], source_line: str = "") -> str:
     """The call that waits, or nothing. The innermost frame decides: a rank in a hook of `backward()` is at work."""
     if not frames or in_loader(frames):
