@@ -20,7 +20,9 @@ dependencies:
   - pip
   - psutil>=5.9
   - py-spy>=0.4
-  - python-hyperscan>=0.7.8
   - pytorch>=2.0
   - typer>=0.12
   - xopen>=2
+  - pip:
+      # conda-forge's python-hyperscan dies of an illegal instruction on some processors. Its makers' wheel does not.
+      - hyperscan>=0.7.8
