@@ -55,6 +55,19 @@ def test_fixes_follow_what_the_log_shows(site, log, fitting, folded):
     assert [(fix.text, fix.elsewhere) for fix in finding.fixes] == [(text, text in folded) for text in fitting + folded]
 
 
+@pytest.mark.parametrize(
+    ("name", "more", "first"),
+    [
+        ("train.log", "", "shm-docker"),
+        ("slurm-812_3.out", "", "shm-host"),
+        ("train.log", "The `srun` command is available on your system but is not used.\n", "shm-host"),
+    ],
+)
+def test_slurm_shows_in_a_files_name_or_in_lightnings_hint(name, more, first):
+    error = "RuntimeError: DataLoader worker (pid 41) is killed by signal: Bus error.\n"
+    assert top({name: more + error}).fixes[0].id == first
+
+
 @pytest.mark.parametrize(("product", "pasted"), [("solver", "solver"), ("$(reboot)", "PRODUCT"), ("-rf", "PRODUCT")])
 def test_only_a_plain_word_of_the_log_enters_a_command(site, product, pasted):
     assert top(f"no seats left for {product}\n{SLURM}").fixes[0].code == f"--licenses={pasted}"
