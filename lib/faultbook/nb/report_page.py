@@ -18,9 +18,10 @@ from faultbook.nb.outputs import row, text_box, tick_box
 from faultbook.nb.page import IncidentPage
 from faultbook.records import account as records
 from faultbook.records.account import Notes
+from faultbook.records.diagnosis import Diagnosis
 from faultbook.records.stored import is_result
 from faultbook.reports.account import as_notes, assemble, export
-from faultbook.reports.gathering import Material, gather
+from faultbook.reports.gathering import LogsBehind, Material, gather
 from faultbook.views import account
 from faultbook.views.blocks import Block, Link, Text
 
@@ -49,6 +50,7 @@ class Postmortem(IncidentPage):
         self._redact, self._alias_hosts = redact, alias_hosts
         self._named = Logs(parameters.paths(paths))
         self._gathered: Material | None = None  # from `paths`
+        self._behind: tuple[Diagnosis | None, LogsBehind] = None, LogsBehind()  # searched once for each diagnosis
         self._assembled: tuple[object, records.Postmortem] | None = None
         self._written: tuple[records.Postmortem, list[Block]] | None = None
         # Typing must not wait for the page to be drawn, so the notes have a lock of their own.
@@ -105,11 +107,19 @@ class Postmortem(IncidentPage):
                 elif self._notes_of:
                     self._case.save_notes(self._notes_of, **changed)
 
+    def _logs_behind(self, diagnosis: Diagnosis) -> LogsBehind:
+        if self._behind[0] != diagnosis:
+            self._behind = diagnosis, LogsBehind()
+            if not self._example and self._held.card.id:
+                self._behind[1].add_pasted(self._case, self._held.card.id)
+        return self._behind[1]
+
     def _assemble(self) -> records.Postmortem:
         if self._gathered:
             material = structs.replace(self._gathered, notes=Notes())
         else:
             material = Material([self.diagnosis, *self._held.results.values()], damaged=self._held.damaged)
+            material.logs = self._logs_behind(self.diagnosis)
             material.notes.title = "An example postmortem" if self._example else ""
         inputs = material, self._notes, self._alias_hosts
         if not self._assembled or self._assembled[0] != inputs:
@@ -176,7 +186,10 @@ class Postmortem(IncidentPage):
             return [Text(self._unsaved or "The notes are in the case. They are saved as you type.", muted=True)]
 
         def write(_: Progress) -> None:
-            self._write(parameters.unquoted(name.value) or "postmortem.html", replace.value)
+            out = parameters.unquoted(name.value) or "postmortem.html"
+            if not replace.value and os.path.lexists(os.path.expanduser(out)):
+                raise FaultbookError(f"{out} exists: choose another name, or tick “Replace the file”")
+            self._write(out, replace.value)
 
         boxes = {
             "title": text_box("Title"),

@@ -39,6 +39,10 @@ class LogsBehind(Struct):
     def listener(self, hosts: bool = True) -> Callable[[bytes], None]:
         return self.learnt.listener(hosts=hosts)
 
+    def add_pasted(self, case: Case, incident: str) -> None:
+        with contextlib.suppress(FaultbookError, OSError):  # `search` then says that they were not at hand
+            self.text |= case.logs(incident).text
+
     def search(self, diagnosis: Diagnosis | None, hosts: bool, progress: Progress | None) -> list[str]:
         """Learn from the whole of each log, once. Returns the names of those that are no longer at hand."""
         names = [source.name for source in diagnosis.sources if source.lines] if diagnosis else []
@@ -80,6 +84,7 @@ class Material(Struct):
         held = case.read()
         self.results += filter(None, [held.diagnosis, *held.results.values()])
         self.notes, self.damaged = held.notes.over(self.notes), self.damaged + held.damaged
+        self.logs.add_pasted(case, held.card.id)
 
 
 def _export(path: Path) -> Result | None:
