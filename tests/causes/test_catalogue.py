@@ -67,6 +67,14 @@ def test_conditions_and_rivals_name_things_that_exist():
     assert {name for fix in fixes for name in (*fix.when, *fix.unless)} <= {*shown, "package", "stuck_in"}
 
 
+def test_no_key_has_slipped_into_a_snippet():
+    catalogue = load_catalogue()
+    keys = "|".join({*catalogue.cause[0].__struct_fields__, *catalogue.signature[0].__struct_fields__})
+    fixes = [fix for entry in (*catalogue.signature, *catalogue.cause) for fix in entry.fixes]
+    assert [fix.code for fix in fixes if re.search(rf'(?m)^(?:{keys}) = "', fix.code)] == []
+    assert catalogue["fd.duplicate"].action == "fix_first"
+
+
 def test_every_cause_gives_full_advice():
     for cause in load_catalogue().cause:
         assert cause.title and cause.explanation and cause.confirm and cause.fixes and cause.futile, cause.id
