@@ -162,6 +162,45 @@ def test_export_writes_the_open_incident_and_notes_stay_with_their_own(screen):
     assert [held.notes.text for held in Case().incidents()] == ["", "Never saved by a button.", "On the example."]
 
 
+def test_an_export_is_called_out_of_date_only_after_a_change(screen):
+    nb.Triage(SPAWN)
+    nb.Postmortem().export()
+    screen.press("Export")
+    assert "Wrote " in screen.text and "export it again" not in screen.text
+    screen.press("Export")
+    assert any("tick “Replace the file”" in str(getattr(widget, "value", "")) for widget in screen.widgets)
+    screen.control("Your notes").value = "More."
+    screen.press("Save notes")
+    assert "export it again" in screen.text
+
+
+def test_a_name_that_only_an_unquoted_line_of_a_paste_gives_is_removed(screen):
+    nb.Triage().inbox()
+    error = "OSError: [Errno 28] No space left on device: '/x/wanjiru/a'\n"
+    screen.control("Paste a log").value = "USER=wanjiru\n" + "step 1 loss 0.5\n" * 50 + error
+    screen.press("Diagnose")
+    for report in (nb.Postmortem().report, faultbook.postmortem("case")):
+        assert "No space left" in report.to_json() and "wanjiru" not in report.to_json()
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "words"),
+    [
+        ("storage", "OSError: [Errno 28] No space left on device: '/gpfs/run/a.json'", "may be on another filesystem"),
+        ("storage", "OSError: [Errno 28] No space left on device: '{}/run/a.json'", None),
+        ("memory", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "no GPU's memory"),
+    ],
+)
+def test_a_probe_that_did_not_look_at_what_failed_says_so(screen, tmp_path, name, error, words):
+    (tmp_path / "job.log").write_text(error.format(tmp_path) + "\n")
+    book = nb.Investigation(name, logs="job.log")
+    book.measure()
+    if any(check.id == "memory.gpu" and check.status != "not_measured" for check in book.result.checks):
+        words = None
+    gaps = " ".join(faultbook.postmortem("case").not_measured)
+    assert ("may say nothing of this failure" in screen.text) == ((words or "The job failed on") in gaps) == bool(words)
+
+
 def test_notes_on_named_paths_are_kept_without_opening_them(screen):
     nb.Triage(SIGBUS)
     nb.Postmortem(SPAWN).export()

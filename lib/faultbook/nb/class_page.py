@@ -278,7 +278,7 @@ class Investigation(MeasuringPage, IncidentPage):
                 return [Text("Nothing was measured.")] if said_above else self._no_result("Measure again")
             from_log = {k: v for k, v in self._from_log().items() if self._checks.options.get(k) == v}
             said = {o.name: o.spelt(from_log[o.name]) for o in self._options if o.name in from_log}
-            page = pages.measured(self._checks, self.diagnosis, bool(self._example), self._saved, said)
+            page = pages.measured(self._class, self._checks, self.diagnosis, bool(self._example), self._saved, said)
             return [*([Text(self._unsaved)] if self._unsaved else []), *page]
 
         activity = self._activity("Measure again", again, subject=self._class.name)

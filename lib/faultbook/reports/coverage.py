@@ -33,6 +33,8 @@ def ruled_out(diagnosis: Diagnosis | None, probes: Sequence[Checks]) -> list[str
         if deciding and all(check.status == "pass" for check in deciding) and not blamed and ran_there is not False:
             proviso = "" if ran_there else ", if the job ran there"
             lines.append(f"Class `{name}`: its checks passed on {_on(checks)} when they ran{proviso}.")
+            if gaps := dict.fromkeys(f"`{check.id}`" for check in checks if check.status == "not_measured"):
+                lines[-1] += f" That does not cover {', '.join(gaps)}."
     return lines
 
 
@@ -43,6 +45,9 @@ def not_measured(diagnosis: Diagnosis | None, probes: Sequence[Checks]) -> list[
     probed_hosts = {check.host for checks in classes.values() for check in checks}
     if diagnosis and diagnosis.ran_on(probed_hosts) is False:
         lines.append(f"No probe ran where the job did ({', '.join(diagnosis.named_hosts[:_MOST_HOSTS])}).")
+    for name, checks in classes.items():
+        if diagnosis and checks and (missed := class_named(name).missed(diagnosis, checks)):
+            lines.append(missed)
     latest = {(check.id, check.host): check for checks in classes.values() for check in checks}
     gaps: dict[str, list[Check]] = {}
     for check in latest.values():

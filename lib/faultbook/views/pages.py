@@ -86,7 +86,7 @@ def verdict(diagnosis: Diagnosis, here: str = "") -> list[Block]:
     steps: list[Block] = []
     for best in diagnosis.findings[:1]:
         for fix in best.fixes[:1]:
-            steps += [Text(f"Try first: {fix.text}"), *([Code(fix.code)] if len(fix.code.splitlines()) == 1 else [])]
+            steps += [Text(f"Try first: {fix.text}"), *([Code(fix.code)] if fix.code else [])]
         if best.notebook and best.notebook != here:
             steps.append(Link(f"Next: measure and reproduce it in {best.notebook}", best.notebook))
     return diagnosis_view.verdict(diagnosis, steps)
@@ -217,13 +217,20 @@ def _whose(result: Checks, diagnosis: Diagnosis | None, saved: object) -> Text:
 
 
 def measured(
-    result: Checks, diagnosis: Diagnosis, is_example: bool, saved: object, from_log: Mapping[str, str]
+    kind: FailureClass,
+    result: Checks,
+    diagnosis: Diagnosis,
+    is_example: bool,
+    saved: object,
+    from_log: Mapping[str, str],
 ) -> list[Block]:
     """`from_log` has the options whose values the log gave."""
     page: list[Block] = [_whose(result, None if is_example else diagnosis, saved)]
     if from_log:
         said = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in from_log.items())
         page.append(Text(f"From the log: {said}.", muted=True))
+    if not is_example and (missed := kind.missed(diagnosis, result.checks)):
+        page.append(Banner("warn", "not measured", "These checks may say nothing of this failure", missed))
     hosts = result.probed_hosts
     if len(hosts) > 1:
         page += [checks_view.banner(result.checks), Text(f"The worst of the {len(hosts):,} hosts:")]

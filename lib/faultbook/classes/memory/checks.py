@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct, to_builtins
 
@@ -64,6 +65,13 @@ _SHORT_SHARE = 0.1  # less than this share left, and the next peak may not fit
 
 def values_from_log(diagnosis: Diagnosis) -> Values:
     return {}
+
+
+def missed(diagnosis: Diagnosis, checks: Sequence[Check]) -> str:
+    on_a_gpu = any(finding.cause == "memory.gpu_oom" for finding in diagnosis.findings[:1])
+    if on_a_gpu and all(check.status == "not_measured" for check in checks if check.id == "memory.gpu"):
+        return "The job ran out of memory on a GPU, and no GPU's memory was measured."
+    return ""
 
 
 def _bytes_of(dtype: str) -> float:

@@ -1,6 +1,9 @@
 """Make a job's own calls in a folder: write, fsync, close, mmap, rename, lock and several writers."""
 
 import errno
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 from msgspec.structs import replace
@@ -32,6 +35,7 @@ OPTIONS = (
     Option("deadline", "seconds", 20, "When to give up on a mount that does not answer.", low=1, high=3600),
 )
 
+_LOGGED_PATH = re.compile(r"\[Errno \d+\] [^:]+: '(/[^'`]+)'")
 _NAMES = ("mount", "space", "write", "close", "mmap", "rename", "lock", "concurrent", "visibility", "throughput")
 _NEED_CLOSE = ("concurrent", "visibility", "throughput")
 _PASSED = {
@@ -47,6 +51,15 @@ _PASSED = {
 
 def values_from_log(diagnosis: Diagnosis) -> Values:
     return {}
+
+
+def missed(diagnosis: Diagnosis, checks: Sequence[Check]) -> str:
+    lines = [line.text for f in diagnosis.findings[:1] if f.cause.startswith("storage.") for line in f.evidence]
+    logged = next((found[1] for line in lines if (found := _LOGGED_PATH.search(line))), None)
+    folders = [check.measured["path"] for check in checks if check.id == "storage.mount" and "path" in check.measured]
+    if logged and folders and not any(PurePath(logged).is_relative_to(folder) for folder in folders):
+        return f"The job failed on `{logged}`. `{folders[-1]}` was measured, which may be on another filesystem."
+    return ""
 
 
 def read(values: Values, place: Place, progress: Progress | None) -> Reading[StorageReadings]:
