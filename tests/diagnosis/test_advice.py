@@ -2,6 +2,7 @@
 
 import faultbook
 import pytest
+from faultbook.classes.network.checks import values_from_log
 
 SITE = """
 [[cause]]
@@ -85,6 +86,7 @@ def test_a_fix_keeps_its_source_and_a_site_sets_the_action(site):
         "/usr/lib/python3/dist-packages/numpy/core.py",
         "/usr/lib/python3.10/json/decoder.py",
         "/tmp/torchinductor_user/ab/cab12.py",
+        f"/work/cache/fu/cfu{'c4' * 24}t.py",
         "<string>",
     ],
 )
@@ -136,3 +138,23 @@ def test_the_action(log, reason, action, hosts):
 
 def test_a_time_limit_that_ends_a_long_silence_is_not_requeued():
     assert top(CANCELLED.format("16:00:00 DUE TO TIME LIMIT")).action != "requeue"
+
+
+def test_the_node_and_the_port_that_the_log_names_reach_the_probe():
+    warning = "[c10d] The IPv6 network addresses of (head, 53394) cannot be retrieved (gai error: -2).\n"
+    cancelled = "slurmstepd: error: *** JOB 27 ON node01 CANCELLED AT 2024-07-10T15:46:57 ***\n"
+    diagnosis = faultbook.triage(text=warning * 20 + cancelled)
+    assert (diagnosis.ran_on(["node01"]), diagnosis.ran_on(["laptop"])) == (True, False)
+    assert [finding.hosts for finding in diagnosis.findings] == [[], []]
+    assert values_from_log(diagnosis) == {"port": 53394}
+
+
+def test_an_earlier_launch_under_submitit_is_no_consequence_of_the_last():
+    opening = "I20241029 {0}:25:44 38 dino config.py:59] git status: clean\nloading the dataset of images\n"
+    ending = "E20241029 {0}:27:08 38 submitit submission.py:68] Submitted job triggered an exception\n"
+    steps = "".join(f"step {step} loss 0.5\n" for step in range(300))
+    full = "[Errno 28] No space left on device: '/gpfs/metrics.json'\n"
+    diagnosis = faultbook.triage(text=(opening + ending).format(13) + (opening + steps + full + ending).format(14))
+    reports = [event for event in diagnosis.events if event.signature == "exit.submitit"]
+    assert (diagnosis.findings[0].cause, diagnosis.findings[0].attempt) == ("storage.full", 1)
+    assert ([event.attempt for event in reports], reports[1].time - reports[0].time) == ([0, 1], 3600)

@@ -8,7 +8,7 @@ from faultbook.inputs.clues import Clue
 from faultbook.records.diagnosis import JobFacts
 
 _COUNTS = ("world_size", "local_ranks", "nodes")
-_WORDS = ("master", "path", *(name for name in JobFacts.__annotations__ if name.endswith("_version")))
+_WORDS = ("master", "path", "first_node", *(name for name in JobFacts.__annotations__ if name.endswith("_version")))
 # In order of precedence. Of several frameworks the outermost sets the timeout; one SHM link is enough to need /dev/shm.
 _FRAMEWORKS = ("transformers", "lightning", "ray", "accelerate", "deepspeed")
 _TRANSPORTS = {"SHM": "shm", "direct shared memory": "shm", "P2P": "p2p", "NET": "net"}

@@ -130,6 +130,7 @@ class JobFacts(TypedDict, total=False):
     peft_version: str
     transport: str
     timeout_s: float
+    first_node: str  # of the allocation, as Slurm names it when it ends a job
     master: str
     path: str
 
@@ -163,7 +164,8 @@ class Diagnosis(Result, kw_only=True, tag="diagnosis"):
     @property
     def named_hosts(self) -> list[str]:
         """Without `localhost` and its addresses, which every machine calls itself."""
-        return [host for host in self.hosts if not _ANY_MACHINE.fullmatch(host)]
+        first = [self.facts["first_node"]] if "first_node" in self.facts else []
+        return [host for host in sorted({*self.hosts, *first}) if not _ANY_MACHINE.fullmatch(host)]
 
     def ran_on(self, hosts: Collection[str]) -> bool | None:
         """Whether the job ran on one of these, or None if the logs do not say. `node1` is also `node1.cluster`."""

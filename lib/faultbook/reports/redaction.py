@@ -42,7 +42,10 @@ _OURS = {
     "status",
 }
 _GONE = "[REDACTED]"
-_HOST_KEYS = {"host", "hosts", "hostname", "master", "HOSTNAME", "MASTER_ADDR", "SLURMD_NODENAME", "SLURM_JOB_NODELIST"}
+_HOST_KEYS = {
+    *("host", "hosts", "hostname", "master", "first_node"),
+    *("HOSTNAME", "MASTER_ADDR", "SLURMD_NODENAME", "SLURM_JOB_NODELIST"),
+}
 _USER_KEYS = {"USER", "LOGNAME", "USERNAME", "SLURM_JOB_USER", "HOME"}
 _ALIAS = re.compile(r"host-\d+|address-\d+|localhost(?:\.localdomain)?|None")
 _SHORTEST_ECHO = 6  # a shorter secret is removed where it is named, but not hunted through the rest of the text

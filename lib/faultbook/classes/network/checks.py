@@ -39,7 +39,8 @@ _IDS = tuple(
 )
 _DEFAULT_PORT = 29500
 _LOGGED_PORT = re.compile(
-    r"(?:\b[Pp]ort(?:: ?|=| )|(?:bind|listen) (?:to|on) \S*:|bind on address \('[^']*', )(\d{1,5})\b"
+    r"(?:\b[Pp]ort(?:: ?|=| )|(?:bind|listen) (?:to|on) \S*:|bind on address \('[^']*', "
+    r"|(?:addresses of|connect to) \([^ ]*, )(\d{1,5})\b"
 )
 _NO_MASTER = "No master was given (`--master HOST[:PORT]`)."
 _ADDRESS = re.compile(
@@ -60,8 +61,9 @@ def endpoint(master: str | None, default_port: int = _DEFAULT_PORT) -> tuple[str
 
 
 def values_from_log(diagnosis: Diagnosis) -> Values:
-    """The port that the job could not listen on."""
-    lines = [line.text for f in diagnosis.findings if f.cause == "rendezvous.port_in_use" for line in f.evidence]
+    """The port that the job could not listen on, or reach."""
+    causes = ("rendezvous.port_in_use", "rendezvous.unreachable")
+    lines = [line.text for f in diagnosis.findings if f.cause in causes for line in f.evidence]
     lines += [event.text for event in diagnosis.events if event.cause == "rendezvous.port_in_use"]
     ports = [int(match[1]) for line in lines if (match := _LOGGED_PORT.search(line))]
     return next(({"port": port} for port in ports if 0 < port < 65536), {})
