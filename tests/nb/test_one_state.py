@@ -197,7 +197,9 @@ def test_a_probe_that_did_not_look_at_what_failed_says_so(screen, tmp_path, name
     book.measure()
     if any(check.id == "memory.gpu" and check.status != "not_measured" for check in book.result.checks):
         words = None
-    gaps = " ".join(faultbook.postmortem("case").not_measured)
+    gaps = " ".join(faultbook.postmortem("case", out="out.md").not_measured)
+    row = next(line for line in (tmp_path / "out.md").read_text().splitlines() if f"The {name} probe." in line)
+    assert not words or (words in row and "**pass**" not in row)
     assert ("may say nothing of this failure" in screen.text) == ((words or "The job failed on") in gaps) == bool(words)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from faultbook.classes import all_classes
 from faultbook.records.account import Postmortem
 from faultbook.records.checks import WORST_FIRST, Check, Checks
 from faultbook.records.diagnosis import Action, Diagnosis
@@ -104,7 +105,10 @@ def _at_a_glance(report: Postmortem) -> list[Block]:
             rows.append(["Action", f"`{best.action}`: {_ACTIONS[best.action]}{hosts}."])
     for result in {result.probe: result for result in report.probes}.values():
         top = checks_view.banner(result.checks)
-        rows.append([Badge(top.tone, top.label), f"The {result.probe} probe. {top.title}."])
+        kind = all_classes().get(result.probe)
+        missed = kind.missed(diagnosis, result.checks) if kind and diagnosis else ""
+        badge = checks_view.badge("not_measured") if missed and top.label == "pass" else Badge(top.tone, top.label)
+        rows.append([badge, f"The {result.probe} probe. {top.title}. {missed}".strip()])
     return [Table([], rows)] if rows else []
 
 
