@@ -181,6 +181,11 @@ def test_stop_ends_a_watched_job_whose_plot_is_live(screen, tmp_path):
     until(lambda: "Stopped." in screen.status)
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
     assert book.diagnosis.watched.status == 143
+    stopped = next(finding for finding in book.diagnosis.findings if finding.cause == "job.killed")
+    assert (stopped.summary, stopped.fixes[0].text[:24]) == (
+        "You stopped the job from the notebook.",
+        "There is nothing to mend",
+    )
     assert f"It ran from the folder {tmp_path}" in screen.text.replace("`", "")
 
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 from faultbook import FaultbookError, nb
 from faultbook.case import Case
+from faultbook.inputs.watch_record import JOURNAL, read_record
 from support import ROOT
 from watching import until
 
@@ -81,3 +82,23 @@ def test_another_folder_replaces_every_output_and_a_missing_one_fails_the_gate(s
     assert "slurm-481000.out" not in screen.text
     with pytest.raises(FaultbookError, match="absent: No such file"):
         book.gate()
+
+
+def test_stop_on_a_job_that_hangs_names_the_rank_and_not_the_stop(screen, tmp_path):
+    book = nb.Triage()
+    book.watch()
+    launcher = "torchrun --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    screen.control("torchrun").value = f"{launcher} {ROOT}/data/running/training_job.py 4 stuck=1"
+    screen.control("Run and watch").click()
+
+    def is_seen_stuck():
+        journals = tmp_path.rglob(JOURNAL) if "step 2" in screen.text else []
+        stalls = [stall for journal in journals for stall in read_record(journal.parent).stalls]
+        return any(stall.stuck and stall.until_s is None for stall in stalls)
+
+    try:
+        until(is_seen_stuck, 300)
+    finally:
+        screen.control("Stop").click()
+    until(lambda: "Stopped." in screen.status)
+    assert (book.diagnosis.findings[0].cause, book.diagnosis.findings[0].ranks) == ("collective.absent_rank", [1])

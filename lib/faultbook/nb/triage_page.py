@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _STALL = Option("stall", "seconds", None, "")
+_PATIENCE_S = 10  # someone who watches a silent job soon presses Stop, and by then its stacks must have been taken
+_STOP_LINE = b"faultbook: the job was stopped from the notebook\n"  # the catalogue knows it
 
 
 class Triage(IncidentPage):
@@ -179,17 +181,18 @@ class Triage(IncidentPage):
         """Run the job's launch command (FAULTBOOK_COMMAND) from `folder` with a live plot, then diagnose it.
 
         Without a command, show a box for one. Stop, or an interrupt, ends the job and diagnoses what it left.
+        The ranks' stacks are taken after `stall` seconds of silence, 10 by default.
         """
         problem: list[Block] = []
 
         def run(line: object, where: object, progress: Progress) -> bool:
             problem.clear()
-            flags = [*self._watch_flags, *([] if stall is None else ["--stall", str(_STALL.parse(stall))])]
+            flags = [*self._watch_flags, "--stall", str(_PATIENCE_S if stall is None else _STALL.parse(stall))]
             job, record = Job.parse(line, where), self._case.new_run_folder()
             stopped = run_watched(job, record, flags, lambda blocks: (Triage._watching or self)._draw_live(blocks))
             page = Triage._watching or self
             page._ran_from[str(record)] = job.folder
-            page._read(Logs([str(record)]), lambda _: None)
+            page._read(Logs([str(record)], {"the Stop button": _STOP_LINE} if stopped else {}), lambda _: None)
             return stopped
 
         def in_cell(progress: Progress) -> None:
