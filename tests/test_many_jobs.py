@@ -202,3 +202,14 @@ def test_sacct_names_the_only_node_of_a_job_whose_gpu_failed(tmp_path, separator
     result = faultbook.jobs(tmp_path)
     assert [(job.hosts, job.action) for job in result.jobs] == [(["gpu016"], "exclude_hosts")]
     assert [suspect.host for suspect in result.suspect_hosts] == ["gpu016"]
+
+
+def test_a_files_time_is_marked_and_a_warning_shows_in_its_row(tmp_path):
+    (tmp_path / "undated.log").write_text("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n")
+    losses = ["0.5"] * 20 + ["nan"] + ["0.4"] * 20
+    steps = "".join(f"2025-03-01 10:00:{step:02} step {step} loss {loss}\n" for step, loss in enumerate(losses))
+    (tmp_path / "wobbly.log").write_text(steps + "Training complete\n")
+    result = faultbook.jobs(tmp_path)
+    assert [(row.time_is_of_file, row.warnings) for row in result.jobs] == [(True, []), (False, ["numerics.nonfinite"])]
+    assert "The log has no time for 1 failed job" in " ".join(result.notes)
+    assert "warning: numerics.nonfinite" in repr(result)

@@ -88,6 +88,8 @@ def row_of(files: Files) -> JobRow:
     )
     row.job_id = row.job_id or next((found[1] or found[2] for found in said if found), "")
     row.time = diagnosis.last_time or max(map(os.path.getmtime, files.paths))
+    row.time_is_of_file = diagnosis.last_time is None
+    row.warnings = list(dict.fromkeys(warning.cause for warning in diagnosis.warnings))
     if diagnosis.outcome == "finished":
         row.action = None
     for best in diagnosis.findings[:1]:

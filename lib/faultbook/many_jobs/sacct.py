@@ -76,6 +76,7 @@ def add_to(row: JobRow, record: Record) -> None:
         row.gpu_hours = round(int(gpus[1] or gpus[2]) * seconds / 3600, 3)
     with suppress(ValueError):
         row.time = datetime.fromisoformat(record.get("end", "")).replace(tzinfo=timezone.utc).timestamp()
+        row.time_is_of_file = False
     cause, reason, action = _STATES.get(row.state, _NO_FAILURE)
     unexplained = row.cause is None or (row.cause, row.reason) in (("unknown", None), ("job.killed", "unknown"))
     if cause and unexplained and not (cause == "unknown" and row.cause):

@@ -1,7 +1,7 @@
 """`jobs`: from folders of logs to a row for each job, the faults that recur, and the suspect hosts."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -60,7 +60,8 @@ def _faults(rows: Sequence[JobRow]) -> list[Fault]:
         if hours := [row.gpu_hours for row in own if row.gpu_hours is not None]:
             fault.gpu_hours = sum(hours)
         faults.append(fault)
-    return sorted(faults, key=lambda fault: -len(fault.jobs))
+    of_cause = Counter(row.cause for row in rows)
+    return sorted(faults, key=lambda fault: (-len(fault.jobs), -of_cause[fault.cause], fault.cause))
 
 
 def _gaps(rows: Sequence[JobRow], accounts: dict[str, sacct.Record], passed_over: Sequence[str]) -> list[str]:
@@ -70,6 +71,8 @@ def _gaps(rows: Sequence[JobRow], accounts: dict[str, sacct.Record], passed_over
             f"No node is known for {counted(unplaced, 'job')}, which the hosts' counts leave out. "
             "Save `sacct --parsable2 -o JobID,State,NodeList,Elapsed,AllocTRES,End` beside the logs."
         )
+    if undated := sum(row.time_is_of_file for row in rows if row.cause):
+        notes.append(f"The log has no time for {counted(undated, 'failed job')}, so the time of the file stands in.")
     used = {id(accounts[row.job_id]) for row in rows if row.job_id in accounts}
     if unused := len(set(map(id, accounts.values())) - used):
         notes.append(f"sacct lists {counted(unused, 'job')} without a log here, which are left out.")

@@ -22,6 +22,8 @@ class JobRow(Struct, kw_only=True):
     unread: str = ""  # why none of its files could be read
     job_id: str = ""
     time: float | None = None  # of its end, in seconds since 1970, reading the log's clock as UTC
+    time_is_of_file: bool = False  # the log has no time, and copying its file may have changed this one
+    warnings: list[str] = []  # the causes of what went wrong without ending it
     state: str = ""  # from sacct, as the next is
     gpu_hours: float | None = None
 

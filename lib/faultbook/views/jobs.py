@@ -63,7 +63,8 @@ def _suspect_row(suspect: SuspectHost) -> list[str]:
 
 def _host_picture(result: Jobs) -> list[Block]:
     names = [suspect.host for suspect in result.suspect_hosts]
-    counts = sorted(result.host_counts, key=lambda count: count.host not in names)[:_HOSTS_DRAWN]
+    counts = sorted(result.host_counts, key=lambda c: (c.host not in names, -c.failed, -c.failed_otherwise))
+    counts = counts[:_HOSTS_DRAWN]
 
     def draw(figure: "Figure") -> None:
         axes, places = figure.subplots(), range(len(counts))
@@ -113,10 +114,10 @@ def _cause_text(row: JobRow) -> str:
 
 
 def _time_picture(jobs: Sequence[JobRow]) -> list[Block]:
-    times: dict[str, list[float]] = {}
+    times: dict[str, list[tuple[float, bool]]] = {}
     for row in jobs:
         if row.cause and row.time is not None:
-            times.setdefault(_cause_text(row), []).append(row.time)
+            times.setdefault(_cause_text(row), []).append((row.time, row.time_is_of_file))
     causes = sorted(times, key=lambda cause: -len(times[cause]))[:_CAUSES_DRAWN]
     if not causes:
         return []
@@ -126,8 +127,9 @@ def _time_picture(jobs: Sequence[JobRow]) -> list[Block]:
 
         axes = figure.subplots()
         for place, cause in enumerate(causes):
-            days = dates.date2num([_utc(time) for time in times[cause]])
-            axes.plot(days, [place] * len(days), "o", color=BLUE, alpha=0.7)
+            for of_file, colour, marker in ((False, BLUE, "o"), (True, GREY, "x")):
+                days = dates.date2num([_utc(time) for time, kind in times[cause] if kind == of_file])
+                axes.plot(days, [place] * len(days), marker, color=colour, alpha=0.7)
         axes.set_yticks(range(len(causes)), [f"{cause}: {len(times[cause]):,}" for cause in causes])
         axes.xaxis.set_major_locator(locator := dates.AutoDateLocator())
         axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
@@ -136,6 +138,8 @@ def _time_picture(jobs: Sequence[JobRow]) -> list[Block]:
 
     title = f"The most frequent failure is {causes[0]}, in {counted(len(times[causes[0]]), 'job')}"
     caption = "Each dot is a job. A cause that begins on one day points to what changed on that day."
+    if any(row.cause and row.time_is_of_file for row in jobs):
+        caption += " A grey cross is at the time of the job's file, which may only be when that was copied."
     return [Picture(title, draw, caption, height=1.4 + 0.28 * len(causes))]
 
 
@@ -150,9 +154,13 @@ def table(result: Jobs) -> list[Block]:
     return page
 
 
+def _warned(row: JobRow) -> str:
+    return f"warning: {listed(row.warnings, 2)}" if row.warnings and not row.cause else ""
+
+
 def _job_row(row: JobRow) -> list[str | Badge]:
     outcome = Badge("warn", "not read") if row.unread else Badge(_TONES[row.outcome], row.outcome.replace("_", " "))
-    cause = f"{_cause_text(row)}, {row.confidence}" if row.cause else ""
+    cause = f"{_cause_text(row)}, {row.confidence}" if row.cause else _warned(row)
     where = " of ".join(filter(None, [ranks_text(row.ranks, 3) if row.ranks else "", listed(row.hosts, 2)]))
     return [row.name, outcome, cause, where, hosts_text(row.nodes, 2), row.action or ""]
 
@@ -160,4 +168,4 @@ def _job_row(row: JobRow) -> list[str | Badge]:
 def label(row: JobRow) -> str:
     """One line, for a list to choose from."""
     what = _cause_text(row) or ("not read" if row.unread else row.outcome.replace("_", " "))
-    return ", ".join(filter(None, [f"{row.name}: {what}", hosts_text(row.nodes, 2), row.action]))
+    return ", ".join(filter(None, [f"{row.name}: {what}", _warned(row), hosts_text(row.nodes, 2), row.action]))
