@@ -188,6 +188,7 @@ def test_a_name_that_only_an_unquoted_line_of_a_paste_gives_is_removed(screen):
     [
         ("storage", "OSError: [Errno 28] No space left on device: '/gpfs/run/a.json'", "may be on another filesystem"),
         ("storage", "OSError: [Errno 28] No space left on device: '{}/run/a.json'", None),
+        ("environment", "ModuleNotFoundError: No module named 'triton_kernels'", "does not try the job's imports"),
         ("memory", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "no GPU's memory"),
     ],
 )
@@ -200,7 +201,9 @@ def test_a_probe_that_did_not_look_at_what_failed_says_so(screen, tmp_path, name
     gaps = " ".join(faultbook.postmortem("case", out="out.md").not_measured)
     row = next(line for line in (tmp_path / "out.md").read_text().splitlines() if f"The {name} probe." in line)
     assert not words or (words in row and "**pass**" not in row)
-    assert ("may say nothing of this failure" in screen.text) == ((words or "The job failed on") in gaps) == bool(words)
+    assert ((words or "The job failed on") in gaps) == bool(words)
+    is_green = all(check.status == "pass" or check.optional for check in book.result.checks)
+    assert ("may say nothing of this failure" in screen.text) == (bool(words) and is_green)
 
 
 def test_notes_on_named_paths_are_kept_without_opening_them(screen):

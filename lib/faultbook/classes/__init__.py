@@ -37,6 +37,9 @@ class Probe(Protocol):
     def values_from_log(self, diagnosis: Diagnosis) -> Values:
         """Options that the log proves, beyond those that an option's `fact` names."""
 
+    def missed(self, diagnosis: Diagnosis, checks: Sequence[Check]) -> str:
+        """A sentence if these checks did not look at what failed in this job, so that a pass says nothing of it."""
+
     def read(self, values: Values, place: Place, progress: Progress | None) -> Any:
         """Run a worker, and return its `Reading`. Each class has its own type of readings."""
 
@@ -77,8 +80,6 @@ class FailureClass(Struct, kw_only=True, frozen=True):
     preflight_names: Mapping[str, str] = {}  # preflight's name for an option, where it has one of that name itself
     limits: Sequence[Limit] = ()
     patterns: Callable[[], Mapping[str, str]] = dict  # what `<<name>>` stands for in its signatures' patterns
-    # A sentence if these checks did not look at what failed in this job, so that their pass says nothing of it.
-    missed: Callable[[Diagnosis, Sequence[Check]], str] = lambda diagnosis, checks: ""
     # What its notebook shows below the fixes, given the diagnosis and the version of torch that the probe found.
     after_fixes: Callable[[Diagnosis, str | None], list[Block]] | None = None
 

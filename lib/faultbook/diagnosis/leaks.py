@@ -121,7 +121,7 @@ def _finding(watched: Watched, resource: Resource, leaks: list[_Leak]) -> Findin
     together_per_s = sum(leak.growth.per_s for leak in leaks) if resource == "memory" else per_s
     left_s = None if worst.left is None else max(worst.left, 0) / together_per_s
     measured = f"{worst.what} grew from {spelt(first)} to {spelt(last)} in {duration_text(to_s - from_s)}"
-    summary = f"{capitalised(measured)}, by {_rate_text(per_s, resource)}, and did not level off."
+    summary = f"{capitalised(measured)}, by {_rate_text(per_s, resource)} once warm, and did not level off."
     if left_s is not None:
         summary += f" At that rate the limit is met {duration_text(to_s + left_s)} into the run"
         summary += f", {duration_text(left_s)} later." if left_s >= 1 else "."

@@ -45,7 +45,9 @@ def assemble(
     diagnosis, probes = material.diagnosis, _probes(material)
     causes = [finding.cause for finding in diagnosis.findings] if diagnosis else []
     drills = {
-        (d.name, d.edited): d for d in material.results if isinstance(d, Drill) and (not diagnosis or d.cause in causes)
+        (d.name, d.edited and d.fixed.diff): d
+        for d in material.results
+        if isinstance(d, Drill) and (not diagnosis or d.cause in causes)
     }
     report = Postmortem(
         notes=notes.over(material.notes),

@@ -46,7 +46,7 @@ def not_measured(diagnosis: Diagnosis | None, probes: Sequence[Checks]) -> list[
     if diagnosis and diagnosis.ran_on(probed_hosts) is False:
         lines.append(f"No probe ran where the job did ({', '.join(diagnosis.named_hosts[:_MOST_HOSTS])}).")
     for name, checks in classes.items():
-        if diagnosis and checks and (missed := class_named(name).missed(diagnosis, checks)):
+        if diagnosis and checks and (missed := class_named(name).probe().missed(diagnosis, checks)):
             lines.append(missed)
     latest = {(check.id, check.host): check for checks in classes.values() for check in checks}
     gaps: dict[str, list[Check]] = {}
@@ -62,12 +62,11 @@ def not_measured(diagnosis: Diagnosis | None, probes: Sequence[Checks]) -> list[
 
 
 def limits(probes: Sequence[Checks]) -> dict[str, str]:
-    """The tightest of each limit, as first measured."""
+    """The tightest of each limit that was ever measured."""
     found: dict[str, str] = {}
-    for result in probes:
-        for check_id, key, label in (limit for each in all_classes().values() for limit in each.limits):
-            checks = [c for c in result.checks if c.id == check_id and isinstance(c.measured.get(key), int)]
-            if checks and label not in found:
-                value, host = min((check.measured[key], check.host) for check in checks)
-                found[label] = f"{size_text(value) if key.endswith('bytes') else f'{value:,}'} on {host}"
+    for check_id, key, label in (limit for each in all_classes().values() for limit in each.limits):
+        checks = [c for r in probes for c in r.checks if c.id == check_id and isinstance(c.measured.get(key), int)]
+        if checks:
+            value, host = min((check.measured[key], check.host) for check in checks)
+            found[label] = f"{size_text(value) if key.endswith('bytes') else f'{value:,}'} on {host}"
     return found

@@ -106,7 +106,7 @@ def _at_a_glance(report: Postmortem) -> list[Block]:
     for result in {result.probe: result for result in report.probes}.values():
         top = checks_view.banner(result.checks)
         kind = all_classes().get(result.probe)
-        missed = kind.missed(diagnosis, result.checks) if kind and diagnosis else ""
+        missed = kind.probe().missed(diagnosis, result.checks) if kind and diagnosis else ""
         badge = checks_view.badge("not_measured") if missed and top.label == "pass" else Badge(top.tone, top.label)
         rows.append([badge, f"The {result.probe} probe. {top.title}. {missed}".strip()])
     return [Table([], rows)] if rows else []

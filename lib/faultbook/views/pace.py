@@ -55,7 +55,7 @@ def _lateness(lateness: Lateness | None) -> list[Block]:
         axes.set(xlabel=f"Arrival at {lateness.call.op}, after the middle rank (ms)", ylim=(len(ranks) - 0.5, -0.5))
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
-    title = f"The others wait for {ranks_text(late)}" if late else "No rank is late at every step"
+    title = f"The others wait for {ranks_text(late)}" if late else "No rank is late by enough to be a straggler"
     if len(ranks) < len(lateness.by_rank):
         title += f" (the latest {len(ranks)} of {len(lateness.by_rank):,} ranks)"
     caption = "Each mark is a step. In a healthy job every rank's marks gather at 0."

@@ -229,7 +229,8 @@ def measured(
     if from_log:
         said = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in from_log.items())
         page.append(Text(f"From the log: {said}.", muted=True))
-    if not is_example and (missed := kind.missed(diagnosis, result.checks)):
+    all_clear = checks_view.banner(result.checks).tone == "good"
+    if all_clear and not is_example and (missed := kind.probe().missed(diagnosis, result.checks)):
         page.append(Banner("warn", "not measured", "These checks may say nothing of this failure", missed))
     hosts = result.probed_hosts
     if len(hosts) > 1:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+_TRIFLE = 8 << 20  # bytes
 _DASHES = ("-", "--", "-.", ":")
 
 
@@ -197,8 +198,10 @@ def growth_picture(watched: Watched) -> list[Block]:
         later = [value for _, value in line.points[len(line.points) // 2 :]]
         return max(later) - later[0]
 
-    lines.sort(key=lambda line: -late_growth(line))
+    lines.sort(key=lambda line: -(late_growth(line) // _TRIFLE))  # among equals the largest, the ranks, stay first
     title = f"In the second half of its life, {lines[0].label} grew most: by {size_text(late_growth(lines[0]))}"
+    if late_growth(lines[0]) < _TRIFLE:
+        title = f"No process grew by {size_text(_TRIFLE)} in the second half of its life"
     caption = "In a healthy job each line climbs while the process starts, and is then flat. A leak keeps climbing."
     return [_picture(watched, _Chart(title, caption, "resident memory", lines, from_zero=False))]
 

@@ -63,6 +63,10 @@ _WITHOUT_P2P = Fix(
 )
 
 
+def missed(diagnosis: Diagnosis, checks: Sequence[Check]) -> str:
+    return ""
+
+
 def read(values: Values, place: Place, progress: Progress | None) -> Reading[Sweep]:
     arguments = {"ranks": values["ranks"], "max_bytes": values["max_bytes"], "deadline_s": DEADLINE_S}
     return run_worker(

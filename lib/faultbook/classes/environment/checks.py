@@ -2,7 +2,7 @@
 
 import ipaddress
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct, structs
 from packaging.requirements import Requirement
@@ -26,6 +26,15 @@ OPTIONS = (
 )
 _IDS = tuple(f"environment.{name}" for name in ("packages", "nvcc", "compiler", "caches", "locks", "threads", "launch"))
 _MAY_BE_UNUSED = _IDS[:5]
+_CHECKS_OF = {
+    "build.extension": ("environment.nvcc", "environment.compiler"),
+    "launch.config": ("environment.launch",),
+    "limits.processes": ("environment.threads",),
+}
+_BEYOND_THE_PROBE = {
+    "software.version": "The probe compares what the installed packages require. It does not try the job's imports.",
+    "data.download": "The probe contacts nothing, so it has not tried the download.",
+}
 _BUILD_ON_FIRST_USE = ("deepspeed", "flashinfer-python", "megatron-core")  # these call nvcc while the job starts
 _OLDEST_GCC = 9  # torch's headers refuse an older one
 _LONGEST_BUILD_S = 1800
@@ -33,6 +42,14 @@ _LONGEST_BUILD_S = 1800
 _OTHER_THREADS_OF_A_RANK = 20
 _THREADS_OF_A_WORKER = 2  # its own, and the one that feeds its queue
 _MOST_BLAS_THREADS = 64  # NumPy's OpenBLAS starts one for each core, up to this many
+
+
+def missed(diagnosis: Diagnosis, checks: Sequence[Check]) -> str:
+    cause = diagnosis.findings[0].cause if diagnosis.findings else ""
+    if cause in _BEYOND_THE_PROBE:
+        return _BEYOND_THE_PROBE[cause]
+    gaps = [check for check in checks if check.id in _CHECKS_OF.get(cause, ()) and check.status == "not_measured"]
+    return f"`{gaps[0].id}`, which bears on this failure, was not measured. {gaps[0].summary}" if gaps else ""
 
 
 def read(values: Values, place: Place, progress: Progress | None) -> Reading[EnvironmentReadings]:

@@ -1,5 +1,6 @@
 """Spawn processes with shared tensors, and count their descriptors against the limit."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from faultbook.children import Place, Progress, Reading, run_worker
@@ -52,6 +53,10 @@ _FILE_SYSTEM = Fix(
 
 def values_from_log(diagnosis: Diagnosis) -> Values:
     return {}
+
+
+def missed(diagnosis: Diagnosis, checks: Sequence[Check]) -> str:
+    return ""
 
 
 def read(values: Values, place: Place, progress: Progress | None) -> "Reading[FdReadings]":

@@ -156,6 +156,10 @@ def _driver_broken(survey: GpuReadings) -> bool:
     return survey["nvml_broken"] and survey["on_the_bus"]
 
 
+def missed(diagnosis: Diagnosis, checks: Sequence[Check]) -> str:
+    return ""
+
+
 def read(values: Values, place: Place, progress: Progress | None) -> Reading[GpuFindings]:
     """Two workers, so that a GPU that hangs under load cannot take NVML's readings with it."""
     path = values["kernel_log"]

@@ -1,6 +1,7 @@
 """The master's name and port, the interfaces that NCCL and Gloo would pick, RDMA ports and NCCL_* variables."""
 
 import re
+from collections.abc import Sequence
 
 from faultbook.children import Place, Progress, Reading, run_worker
 from faultbook.classes.network import interfaces as network_interfaces
@@ -67,6 +68,10 @@ def values_from_log(diagnosis: Diagnosis) -> Values:
     lines += [event.text for event in diagnosis.events if event.cause == "rendezvous.port_in_use"]
     ports = [int(match[1]) for line in lines if (match := _LOGGED_PORT.search(line))]
     return next(({"port": port} for port in ports if 0 < port < 65536), {})
+
+
+def missed(diagnosis: Diagnosis, checks: Sequence[Check]) -> str:
+    return ""
 
 
 def read(values: Values, place: Place, progress: Progress | None) -> Reading[NetworkReadings]:

@@ -3,6 +3,7 @@
 import errno
 import re
 import shlex
+from collections.abc import Sequence
 
 from msgspec import Struct, to_builtins
 
@@ -95,6 +96,10 @@ def values_from_log(diagnosis: Diagnosis) -> Values:
     if nccl and "cpu" not in torch and "nccl_version" not in diagnosis.facts:
         values["nccl_version"] = nccl
     return values
+
+
+def missed(diagnosis: Diagnosis, checks: Sequence[Check]) -> str:
+    return ""
 
 
 def read(values: Values, place: Place, progress: Progress | None) -> Reading[ShmReadings]:
