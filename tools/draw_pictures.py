@@ -14,10 +14,10 @@ IMAGES = ROOT / "docs/images"
 def walk_through(home: Path) -> None:
     with running_lab(home, size=(1280, 860)) as lab:
         lab.open("00_triage.ipynb")
-        shutil.copy(ROOT / "data/logs/deepspeed_sigbus.log", lab.folder / "slurm-812.out")
+        shutil.copy(ROOT / "data/logs/deepspeed_sigbus.log", lab.folder / "train.log")
         lab.run_all()
-        lab.diagnose("slurm-812.out")
-        lab.output("Read slurm-812.out").wait_for()
+        lab.diagnose("train.log")
+        lab.output("Read train.log").wait_for()
         lab.page.wait_for_timeout(2000)
         lab.notebook.screenshot(path=IMAGES / "triage.png")
         lab.follow_link_to("01_shared_memory.ipynb")
