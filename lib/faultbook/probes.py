@@ -10,7 +10,7 @@ from faultbook.children import Launcher, Place, Progress
 from faultbook.classes import class_named
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
-from faultbook.options import Option, resolve
+from faultbook.options import Option, Values, resolve
 from faultbook.records.base import Fix
 from faultbook.records.checks import Check, Checks, Status
 from faultbook.units import capitalised
@@ -63,11 +63,15 @@ def rejudge(name: str, result: Checks, given: Mapping[str, object]) -> Checks:
         values[option.name] = asked[option.name]
         if option.replaces and asked[option.name]:
             values[option.replaces] = asked[option.replaces]
+    return structs.replace(result, checks=reconsider_each_host(name, result, values), probe=name, options=values)
+
+
+def reconsider_each_host(name: str, result: Checks, values: Values) -> list[Check]:
+    """The checks of one class in `result`, judged host by host for these values of its options."""
     by_host: dict[str, list[Check]] = {}
     for check in result.of_class(name):
         by_host.setdefault(check.host, []).append(check)
-    checks = [check for own in by_host.values() for check in module.reconsider(own, values)]
-    return structs.replace(result, checks=checks, probe=name, options=values)
+    return [check for own in by_host.values() for check in class_named(name).probe().reconsider(own, values)]
 
 
 def with_measured_sizes(fixes: Sequence[Fix], checks: Iterable[Check]) -> list[Fix]:

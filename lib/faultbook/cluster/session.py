@@ -24,7 +24,8 @@ from faultbook.cluster.nodes import NODE, Launch, Node, NodeFile, detect, read_f
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
 from faultbook.options import Values, resolve
-from faultbook.records.checks import Check, Checks
+from faultbook.probes import reconsider_each_host
+from faultbook.records.checks import Checks
 from faultbook.records.stored import from_json
 
 DEADLINE_S = 3600  # the queue counts too
@@ -180,12 +181,9 @@ def _for_another_job(saved: Checks, values: Values, source: PathLike) -> Checks:
     for each in all_classes().values():
         if changed.keys().isdisjoint(option.name for option in local.offered(each).values()):
             continue
-        by_host: dict[str, list[Check]] = {}
-        for check in saved.of_class(each.name):
-            by_host.setdefault(check.host, []).append(check)
         own = local.probe_values(each, options, merging.ranks_per_node(saved))
         checks = [check for check in checks if not check.id.startswith(each.check_prefix)]
-        checks += [check for of_host in by_host.values() for check in each.probe().reconsider(of_host, own)]
+        checks += reconsider_each_host(each.name, saved, own)
     return merging.with_exclusion(structs.replace(saved, checks=checks, options=options))
 
 

@@ -47,6 +47,10 @@ class Attempt(Struct):
         begins, ends = self.spans.get(source, (0, inf))
         return _sample(self.courses[source].steps_between(max(after, begins), min(until, ends)))
 
+    def steps_after(self, clue: Clue) -> list[Step]:
+        """The longest series of steps that follows the clue in its log."""
+        return longest_series(self.steps(clue.source, clue.last_line))
+
 
 def _sample(steps: list[Step]) -> list[Step]:
     half = _MOST_STEPS_WEIGHED // 2
@@ -184,7 +188,7 @@ class _LaunchSoFar:
         if _closes(clue):
             self._closing = clue
         if clue.marks == "agent_failure":
-            self._agents.add(_agent(clue))
+            self._agents.add(clue.agent)
             self._end_before_agent = self._report_end
         if "root" in clue.fields:
             self._tables.add(_node(clue))
@@ -233,7 +237,7 @@ class _LaunchSoFar:
 
     def _fails_anew(self, clue: Clue) -> _Start | None:
         # By default torchrun restarts in silence: the only sign is that one agent reports failure again.
-        if clue.marks == "agent_failure" and clue.logger is not None and _agent(clue) in self._agents:
+        if clue.marks == "agent_failure" and clue.logger is not None and clue.agent in self._agents:
             return _Start(self._report_end, "restart")
         if "root" in clue.fields and _node(clue) in self._tables and self._end_before_agent > self.after:
             return _Start(self._end_before_agent, "inferred")
@@ -252,10 +256,6 @@ def _dies(clue: Clue) -> bool:
         raised and raised.start is not None and not raised.chained and not raised.message.startswith("Caught ")
     )
     return clue.fatal and whole and not clue.inherited and clue.kind != "launcher"
-
-
-def _agent(clue: Clue) -> object:
-    return clue.host, clue.task, clue.logger
 
 
 def _node(row: Clue) -> object:

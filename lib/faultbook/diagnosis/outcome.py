@@ -55,7 +55,7 @@ def fates(attempt: Attempt) -> Fates:
     }
     # A few more steps may have been fetched ahead, unless the job then lived to die of something else.
     last_death = {clue.source: clue.number for clue in standing if _has_own_cause(clue)}
-    doubtful = [clue for clue in standing if not _is_final(clue) and evidence.steps_after(clue) >= ENOUGH_STEPS]
+    doubtful = [clue for clue in standing if not _is_final(clue) and len(attempt.steps_after(clue)) >= ENOUGH_STEPS]
     standing_ids -= {
         id(clue)
         for clue in doubtful
@@ -112,7 +112,7 @@ def _finishes(attempt: Attempt) -> dict[str, Clue]:
     """For each log, its last word of being done, unless the same work then goes on, as after one fold of several."""
     found: dict[str, Clue] = {}
     for clue in sorted((c for c in attempt.clues if c.marks == "finish"), key=lambda c: (_is_sure(c), c.last_line)):
-        later = longest_series(attempt.steps(clue.source, clue.last_line))
+        later = attempt.steps_after(clue)
         earlier = {step.series for step in attempt.steps(clue.source, 0, clue.last_line)}
         ahead = len(later) >= ENOUGH_STEPS and later[0].series in earlier
         if not (ahead and (is_sustained(later, _LASTING_LINES) or later[0].bar)):
@@ -167,9 +167,6 @@ class _Aftermath:
             first, last = self._spans[_kind(clue)]
             self._spans[_kind(clue)] = min(first, clue.number), max(last, clue.last_line)
 
-    def steps_after(self, clue: Clue) -> int:
-        return len(longest_series(self._attempt.steps(clue.source, clue.last_line)))
-
     def burst(self, clue: Clue) -> tuple[str, int]:
         """Equal for the errors of one log between which no step was made."""
         return clue.source, next((step.line for step in self._attempt.steps(clue.source, clue.last_line)[:1]), 0)
@@ -179,7 +176,7 @@ class _Aftermath:
             return True
         if clue.kind == "launcher":
             return False
-        steps = longest_series(self._attempt.steps(clue.source, clue.last_line))
+        steps = self._attempt.steps_after(clue)
         went_on = len(steps) >= ENOUGH_STEPS
         finish = self._finishes.get(clue.source)
         finished = bool(finish and finish.last_line > clue.last_line and (_is_sure(finish) or steps))

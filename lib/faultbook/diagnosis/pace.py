@@ -9,7 +9,7 @@ from faultbook.diagnosis.stragglers import Lateness, lateness
 from faultbook.files import PathLike
 from faultbook.inputs import watch_record
 from faultbook.inputs.intake import take_in
-from faultbook.inputs.progress import ProgressLine, steps_in
+from faultbook.inputs.progress import ProgressLine, progress_in
 from faultbook.inputs.sources import LogText
 
 _MOST_ROWS = 8000
@@ -46,4 +46,4 @@ def read_pace(paths: Sequence[PathLike], text: LogText | None) -> Pace:
     intake = take_in(paths, text, load_catalogue(), None, progress.feed)
     progress.feed(b"\n")
     traces = [trace for watched in intake.records for trace in watch_record.read_traces(watched.folder)]
-    return Pace(list(steps_in(progress.rows)), lateness(intake.dumps, traces))
+    return Pace(list(progress_in(progress.rows)), lateness(intake.dumps, traces))

@@ -136,7 +136,7 @@ def _is_spent_hint(clue: Clue, attempt: Attempt) -> bool:
     """A warning of an error that the program catches, after which it worked on, is no lead."""
     if clue.role != "hint" or not (clue.catchable or clue.says_retry) or clue.fatal:
         return False
-    return len(longest_series(attempt.steps(clue.source, clue.last_line))) >= ENOUGH_STEPS
+    return len(attempt.steps_after(clue)) >= ENOUGH_STEPS
 
 
 def _is_row(clue: Clue) -> bool:

@@ -47,6 +47,11 @@ class Clue(Event, kw_only=True, gc=False):
         return self.line or 0
 
     @property
+    def agent(self) -> object:
+        """Equal for the lines that one of torchrun's agents logged."""
+        return self.host, self.task, self.logger
+
+    @property
     def tolerated(self) -> bool:
         """Python ignored it, or the program said that it would go on. No words undo an uncaught exception."""
         return not self.fatal and (self.says_retry or bool(self.raised and self.raised.ignored))

@@ -86,7 +86,7 @@ def _seconds(body: str) -> float | None:
     return 1 / float(rate[1]) if rate and float(rate[1]) else None
 
 
-def step_of(number: int, line: Line, bar: str = "") -> ProgressLine | None:
+def progress_of(number: int, line: Line, bar: str = "") -> ProgressLine | None:
     """`bar` is the progress bar before the line: the Trainer of transformers prints its step only there."""
     body = line.body[:_LONGEST_LINE].lower()
     if ("loss" not in body and "norm" not in body) or body.startswith(("    ", "│", "wandb:")):
@@ -122,13 +122,13 @@ def step_of(number: int, line: Line, bar: str = "") -> ProgressLine | None:
     )
 
 
-def steps_in(rows: Iterable[bytes], first_line: int = 1) -> Iterator[ProgressLine]:
+def progress_in(rows: Iterable[bytes], first_line: int = 1) -> Iterator[ProgressLine]:
     """`rows` are a log's lines."""
     bar = ""
     for number, row in enumerate(rows, first_line):
         for part in row.split(b"\r"):  # a bar that is redrawn makes one row of a whole epoch
             for line in split(part[-_LONGEST_LINE:]):
-                if step := step_of(number, line, bar):
+                if step := progress_of(number, line, bar):
                     yield step
                 elif "%|" in line.body:
                     bar = line.body
@@ -166,9 +166,9 @@ class NonFiniteTracker:
     def note(self, place: LogPosition) -> None:
         """The catalogue has found a bad figure on this line."""
         self._suspect = True
-        step = None if self.first_passing else step_of(place.number, place.line)
+        step = None if self.first_passing else progress_of(place.number, place.line)
         if step and "loss" in step.bad:
-            before = (step_of(number, line) for number, line in islice(place.earlier(), 40))
+            before = (progress_of(number, line) for number, line in islice(place.earlier(), 40))
             if any(each and "loss" in each.values and "loss" not in each.bad for each in before):
                 self.first_passing = ("loss", step)
 
@@ -189,11 +189,11 @@ class NonFiniteTracker:
             cut = re.search(rb"[\r\n]|$", tail)
             start += cut.end() if cut else 0
             rows = data[start : end + _GLANCE_BYTES].split(b"\n")
-            steps = list(steps_in(rows, first_line + data.count(b"\n", 0, start)))
+            steps = list(progress_in(rows, first_line + data.count(b"\n", 0, start)))
             if not self._began_earlier(steps):
                 self._follow(steps)
                 return
-        self._follow(steps_in((begun + data).split(b"\n"), first_line))
+        self._follow(progress_in((begun + data).split(b"\n"), first_line))
 
     def _began_earlier(self, steps: list[ProgressLine]) -> bool:
         """Whether a measure is bad on all these lines, with its first bad line yet to be found."""

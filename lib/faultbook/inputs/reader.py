@@ -126,14 +126,14 @@ class Reader:
     def _follow_launches(self, clue: Clue, end: int, went_on: bool) -> None:
         """Wherever another launch may have begun, its lines must not be counted as repeats of the last one's."""
         reopened = self._reopening is not None and clue.number >= self._reopening
-        again = clue.marks == "agent_failure" and (clue.host, clue.task, clue.logger) in self._agents
+        again = clue.marks == "agent_failure" and clue.agent in self._agents
         starts = clue.marks in STARTS and (self._ended or went_on)
         if (starts or again or (self._ended and (went_on or reopened))) and len(self.clues.kept) < MOST_CLUES // 2:
             self._start_afresh()
         if reopened:
             self._reopening = None
         if clue.marks == "agent_failure":
-            self._agents.add((clue.host, clue.task, clue.logger))
+            self._agents.add(clue.agent)
         if clue.may_end_launch or clue.marks == "finish":
             self._ended = True
             self._reopening = self._tracker.find_reopening(end, clue.number, needed=clue.fatal) or self._reopening

@@ -112,10 +112,11 @@ class Investigation(MeasuringPage, IncidentPage):
 
     def _from_log(self) -> Values:
         """What the log says of the job. It is not trusted to say where a probe writes."""
-        diagnosis, values = self._held.diagnosis, {}
-        proven = self._class.probe().values_from_log(diagnosis) if diagnosis else {}
-        for option in self._options if diagnosis else ():
-            value = proven.get(option.name, diagnosis.facts.get(option.fact) if diagnosis else None)
+        if not (diagnosis := self._held.diagnosis):
+            return {}
+        proven, values = self._class.probe().values_from_log(diagnosis), {}
+        for option in self._options:
+            value = proven.get(option.name, diagnosis.facts.get(option.fact))
             if value is not None and option.kind != "path":
                 with contextlib.suppress(FaultbookError):  # 4,096 ranks are a fact, but no size for a probe
                     values[option.name] = option.parse(value)
@@ -274,8 +275,7 @@ class Investigation(MeasuringPage, IncidentPage):
 
         def view() -> list[Block]:
             if not self._checks:
-                said_above = self._problem and activity.status.value
-                return [Text("Nothing was measured.")] if said_above else self._no_result("Measure again")
+                return self._no_result(activity)
             from_log = {k: v for k, v in self._from_log().items() if self._checks.options.get(k) == v}
             said = {o.name: o.spelt(from_log[o.name]) for o in self._options if o.name in from_log}
             page = pages.measured(self._class, self._checks, self.diagnosis, bool(self._example), self._saved, said)

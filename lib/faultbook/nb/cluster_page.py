@@ -93,8 +93,7 @@ class Preflight(MeasuringPage):
 
         def view() -> list[Block]:
             if not self._checks:
-                said_above = self._problem and activity.status.value
-                return [Text("Nothing was measured.")] if said_above else self._no_result("Run again")
+                return self._no_result(activity)
             page = [*self._case_notes(), *results_view.blocks(self._checks)]
             if self._filed[0] != self._held.card.id:
                 page.insert(0, Text("Another incident was opened after this ran. Run it again to add it to that one."))

@@ -11,7 +11,7 @@ from faultbook.children import Launcher, Place
 from faultbook.errors import FaultbookError
 from faultbook.files import PathLike
 from faultbook.nb import parameters
-from faultbook.nb.activity import error_line
+from faultbook.nb.activity import Activity, error_line
 from faultbook.nb.outputs import RUN_ALL
 from faultbook.nb.page import Page
 from faultbook.records.checks import Check, Checks, Status
@@ -136,9 +136,11 @@ class MeasuringPage(Page):
         with self._changing():
             self._checks, self._problem = None, error
 
-    def _no_result(self, button: str) -> list[Block]:
+    def _no_result(self, activity: Activity) -> list[Block]:
         if self._problem:
-            return [error_line(self._problem)]
+            said_above = activity.status.value
+            return [Text("Nothing was measured.") if said_above else error_line(self._problem)]
+        button = activity.button.description
         return [Text(f"Nothing has been measured for this incident. Press {button}, or choose {RUN_ALL}.")]
 
     def _gate_passes(self, require: Sequence[str]) -> list[Block]:

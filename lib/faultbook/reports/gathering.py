@@ -30,7 +30,6 @@ _WRITTEN = re.compile(rb"Written \d{4}-\d\d-\d\d [\d:]+ UTC\. (?:Removed: |Redac
 class LogsBehind(Struct):
     """An account quotes few lines of its logs, and the line that names a user or a secret is seldom among them."""
 
-    paths: list[str] = []  # besides the sources that the diagnosis names
     text: dict[str, bytes] = {}  # pasted or uploaded, by name
     heard: set[str] = set()  # sources that were searched as they were diagnosed
     learnt: Learnt = field(default_factory=Learnt)
@@ -47,13 +46,12 @@ class LogsBehind(Struct):
         """Learn from the whole of each log, once. Returns the names of those that are no longer at hand."""
         names = [source.name for source in diagnosis.sources if source.lines] if diagnosis else []
         files = {name: _file_of(name) for name in names if name not in self.heard and name not in self.text}
-        given = [path for path in self.paths if os.path.isfile(path) or os.path.isdir(path)]
-        paths = tuple(dict.fromkeys([*filter(None, files.values()), *given]))
+        paths = tuple(dict.fromkeys(filter(None, files.values())))
         if (paths or self.text) and self.searched.isdisjoint({(True, paths), (hosts, paths)}):
             with contextlib.suppress(FaultbookError):
                 take_in(paths, self.text, load_catalogue(), progress, self.listener(hosts))
             self.searched.add((hosts, paths))
-        return [name for name, file in files.items() if not (file or given)]
+        return [name for name, file in files.items() if not file]
 
 
 def _file_of(source: str) -> str | None:

@@ -33,12 +33,7 @@ def _where(group: list[Check], hosts: list[str]) -> str:
 def _saying(group: list[Check], hosts: list[str]) -> str:
     """The first check's summary, with whom it is about unless it says so itself."""
     first, where = group[0], _where(group, hosts)
-    if (
-        len(hosts) == 1
-        or "hosts" in first.measured
-        or first.host == ALL_NODES
-        or (first.id == NODE and len(group) == 1)
-    ):
+    if len(hosts) == 1 or first.is_joint or (first.id == NODE and len(group) == 1):
         return first.summary
     alike = first.id == NODE or all(check.summary == first.summary for check in group)
     return f"On {where}{'' if alike else f', such as {first.host}'}: {first.summary}"

@@ -182,10 +182,13 @@ def log_pictures(diagnosis: Diagnosis) -> list[Block]:
     return [block for kind in blamed for block in kind.plots().from_log(diagnosis)]
 
 
+def _sized(findings: Sequence[Finding], checks: Sequence[Check]) -> list[Finding]:
+    return [structs.replace(each, fixes=with_measured_sizes(each.fixes, checks)) for each in findings]
+
+
 def with_sizes(diagnosis: Diagnosis, checks: Sequence[Check]) -> Diagnosis:
     """The log's fixes take the sizes that a probe computed, so that a page gives one size."""
-    findings = [structs.replace(each, fixes=with_measured_sizes(each.fixes, checks)) for each in diagnosis.findings]
-    return structs.replace(diagnosis, findings=findings)
+    return structs.replace(diagnosis, findings=_sized(diagnosis.findings, checks))
 
 
 def class_verdict(kind: FailureClass, diagnosis: Diagnosis, result: Checks | None) -> list[Block]:
@@ -267,11 +270,7 @@ def class_fixes(
     kind: FailureClass, diagnosis: Diagnosis, result: Checks | None, causes: Sequence[Finding]
 ) -> list[Block]:
     """`causes` carries the catalogue's advice for each cause of the class."""
-
-    def sized(findings: Sequence[Finding]) -> list[Finding]:
-        checks = result.checks if result else []
-        return [structs.replace(each, fixes=with_measured_sizes(each.fixes, checks)) for each in findings]
-
-    page = fixes_of(sized(_findings_of(kind, diagnosis)[:1]), sized(causes))
+    checks = result.checks if result else []
+    page = fixes_of(_sized(_findings_of(kind, diagnosis)[:1], checks), _sized(causes, checks))
     torch_version = result.versions.get("torch") if result else None
     return page + (kind.after_fixes(diagnosis, torch_version) if kind.after_fixes else [])

@@ -7,7 +7,7 @@ from msgspec import to_builtins
 from faultbook.classes.gpu import xids
 from faultbook.records.checks import Check
 from faultbook.records.diagnosis import Diagnosis
-from faultbook.units import capitalised
+from faultbook.units import capitalised, counted
 from faultbook.views.blocks import Badge, Block, Heading, Picture, Table
 from faultbook.views.checks import badge
 from faultbook.views.figures import BLUE, ORANGE, RED
@@ -50,7 +50,7 @@ def _overview(found: dict[str, list[CardRow]], lost: list[int]) -> Picture:
         f"{words} on {_named(some)}" for words, some in (("a check failed", failed), ("a warning", warned)) if some
     ]
     findings += [f"lost: {_named(lost)}"] if lost else []
-    title = "; ".join(findings) or f"these checks found no fault on {len(indices)} GPU{'s' * (len(indices) > 1)}"
+    title = "; ".join(findings) or f"these checks found no fault on {counted(len(indices), 'GPU')}"
     caption = "Healthy: no ✗ (failed) and no ! (warning), and the rows look alike. A ? was not measured."
     caption += " For a deep hardware test, use DCGM: `dcgmi diag -r 3`."
     return Picture(capitalised(title), draw, caption, 1.1 + 0.33 * len(indices))
@@ -74,7 +74,7 @@ def _peers(rows: list[CardRow]) -> Picture:
     caption = (
         "Healthy: yes everywhere with NVLink. This is the driver's word; `faultbook probe collectives` moves data."
     )
-    title = f"{able} of {pairs} pair{'s' * (pairs > 1)} of GPUs can read each other's memory"
+    title = f"{able} of {counted(pairs, 'pair')} of GPUs can read each other's memory"
     return Picture(
         title, lambda figure: draw_grid(figure.subplots(), names, names, cells), caption, 0.9 + 0.3 * len(rows)
     )
