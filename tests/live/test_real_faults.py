@@ -62,8 +62,11 @@ def test_the_straggler_shows_in_the_dumps_alone(sick):
     assert (diagnosis.findings, warning(diagnosis, "job.straggler").ranks) == ([], [1])
 
 
-def test_the_leak_is_named_and_a_warm_up_is_not(sick):
-    found = warning(faultbook.triage(sick), "memory.leak")
+def test_the_leak_is_named_and_a_warm_up_is_not(tmp_path):
+    # A rise must last until the last fifth of the run, and on a busy machine the ranks take seconds to exit.
+    done = run_watched(tmp_path, torchrun("--nproc-per-node=2", JOB, 130, "slow=1", "leak=0"), "--trace", env=ENV)
+    assert done.returncode == 0, done.stderr
+    found = warning(faultbook.triage(tmp_path), "memory.leak")
     assert (found.ranks, found.details["resource"], found.details["seconds_to_limit"] > 0) == ([0], "memory", True)
 
 
