@@ -115,7 +115,8 @@ def _alive(process: psutil.Process) -> bool:
 
 def _end(child: subprocess.Popen[bytes], tag: str) -> None:
     for stop, patience_s in ((psutil.Process.terminate, GRACE_S + 2), (psutil.Process.kill, 1)):
-        family = _family(child, tag)
+        # The child first: `watch` takes a signal that comes after its job's end as a wish to leave without the record.
+        family = sorted(_family(child, tag), key=lambda process: process.pid != child.pid)
         for process in family:
             with contextlib.suppress(psutil.Error):
                 stop(process)
