@@ -328,3 +328,28 @@ def test_rows_of_a_table_are_not_taken_for_wrapped_lines(tmp_path):
     ]
     (tmp_path / "sacct").write_text("\n".join(["JobID|JobName|State|ExitCode|NodeList|Start|End", *rows]))
     assert list(decoding.text_lines(tmp_path / "sacct", unwrap=True))[1:] == rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json_lines(
+            [{"time": iso(START_MS), "msg": "begun"}, {"time": iso(START_MS + 1), "msg": "ended", "error": OOM}]
+        ),
+        table(["time", "message", "exception"], [[iso(START_MS), "begun", ""], [iso(START_MS + 1), "ended", OOM]]),
+        json_lines(
+            [
+                {"timestamp": iso(START_MS), "textPayload": "begun"},
+                {"timestamp": iso(START_MS + 1), "textPayload": None, "protoPayload": {"status": {"message": OOM}}},
+            ]
+        ),
+    ],
+    ids=["logger", "table", "status"],
+)
+def test_an_error_in_a_field_of_its_own_is_kept(text):
+    assert best(text=text).cause == "memory.gpu_oom"
+
+
+def test_a_log_that_opens_with_its_configuration_is_no_export():
+    configuration = json.dumps({"log": "out/", "time": "04:00:00", "lr": 1}, indent=1)
+    assert verdict(text=f"{configuration}\n{steps(9)}{OOM}\n") == ("memory.gpu_oom", [], 15)

@@ -30,6 +30,10 @@ _TIME = (
     *("tsns", "__realtime_timestamp", "timestamp", "@timestamp", "content.timestamp", "attributes.timestamp"),
     *("date", "time", "ts", "_time", "datetime", "asctime", "_source.@timestamp", "timegenerated"),
 )
+_ERROR = (
+    *("error", "err", "exception", "exc_info", "error.message", "exception.message", "attributes.error.message"),
+    *("jsonpayload.error", "jsonpayload.exception", "protopayload.status.message"),
+)
 _WRITER = (
     *("resource.labels.pod_name", "resource.labels.task_name", "kubernetes.pod_name", "labels.pod", "fields.pod"),
     *("pod", "pod_name", "podname", "logstreamname", "@logstream", "_hostname", "host", "hostname", "content.host"),
@@ -121,11 +125,13 @@ def _entry(number: int, fields: dict[str, Any]) -> _Entry | None:
         return None
     if isinstance(labels := fields.get("labels"), str):
         fields.update((f"labels.{name}", value) for name, value in _LABEL.findall(labels))
-    # A logger that writes JSON keeps the traceback and the rank in fields of their own.
+    # A logger that writes JSON keeps the traceback, the error and the rank in fields of their own.
     traces = [value for value in fields.values() if type(value) is str and _HEADING in value and value != message]
     if traces and _HEADING not in message:
         message = f"{message}\n{traces[0]}"
     message = message.removesuffix("\n")
+    if isinstance(error := _first(fields, _ERROR), str) and error.strip() not in message:
+        message = f"{message}\n{error.rstrip()}"
     if type(rank := _first(fields, ("rank", "jsonpayload.rank"))) is int and not message.startswith("[rank"):
         message = f"[rank{rank}]: " + message.replace("\n", f"\n[rank{rank}]: ")
     return _Entry(number, message, _moment(_first(fields, _TIME)), str(_first(fields, _WRITER) or ""))
@@ -217,6 +223,16 @@ def _json_document(lines: Iterator[str]) -> Iterator[_Entry]:
             raise Unreadable(f"its JSON is damaged or cut short ({error})") from error
 
 
+def _opens_a_plain_log(text: str) -> bool:
+    """Whether one record is followed by text that is not JSON, as when a job prints its configuration first."""
+    try:
+        value, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return False
+    after = text[end:].lstrip(", \t\r\n")
+    return bool(after) and not _JSON_START.match(after) and len(list(_records(value))) == 1
+
+
 def _json_reader(text: str) -> _EntryReader | None:
     keys = {(key or field).lower() for field, key in _JSON_KEY.findall(text)}
     is_notebook = bool(keys & {"cell_type", "nbformat"}) or {"cells", "metadata"} <= keys
@@ -226,7 +242,9 @@ def _json_reader(text: str) -> _EntryReader | None:
     if not (is_notebook or is_export or {"stream", "values"} <= keys):
         return None
     first, _, rest = text.lstrip().partition("\n")
-    return _json_lines if rest.strip() and _json_object(first) else _json_document
+    if rest.strip() and _json_object(first):
+        return _json_lines
+    return None if _opens_a_plain_log(text.lstrip()) else _json_document
 
 
 # Tables and rows of text
