@@ -2,6 +2,7 @@
 
 import faultbook
 import pytest
+from faultbook.diagnosis.pace import read_pace
 
 FORMATS = {
     "plain": "step {step} loss {loss}",
@@ -41,3 +42,22 @@ def test_the_overflows_of_an_fp16_start_are_nothing_and_a_collapse_is_a_finding(
     assert (start.findings, start.warnings) == ([], [])
     (found,) = faultbook.triage(text=log(FORMATS["plain"], []) + halved(14, 0)).findings
     assert (found.cause, found.details["measure"]) == ("numerics.nonfinite", "loss_scale")
+
+
+@pytest.mark.parametrize("form", ["Validation batch {} loss: nan", "[eval] step {} loss=nan"])
+def test_a_nan_in_validation_does_not_fail_the_job(form):
+    validation = "".join(form.format(batch) + "\n" for batch in range(5))
+    found = faultbook.triage(text=log(FORMATS["plain"], []) + validation + "Training complete\n")
+    assert (found.outcome, found.findings) == ("finished", [])
+
+
+@pytest.mark.parametrize("form", ["val loss 1.0 step {step} train loss {loss}", "test.py: step {step} loss {loss}"])
+def test_a_line_that_only_begins_like_validation_is_still_read(form):
+    assert faultbook.triage(text=log(form, range(60, 100))).findings[0].cause == "numerics.nonfinite"
+
+
+def test_the_sample_of_a_long_run_keeps_every_rank():
+    text = "".join(f"[rank{rank}]: step {step} loss 1.5\n" for step in range(5000) for rank in range(4))
+    sample = read_pace([], text).steps
+    assert len(sample) <= 8000
+    assert all(sum(line.rank == rank for line in sample) > len(sample) / 5 for rank in range(4))

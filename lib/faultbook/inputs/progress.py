@@ -22,6 +22,8 @@ _NAMED = re.compile(
 )
 # Names of settings, and of figures that may be NaN or infinite while training is sound.
 _NOT_TRAINING = re.compile(r"val|eval|test|best|min[ _]|max[ _]|clip|weight|coef|init|window|type|scaler")
+# A line that is about validation as a whole, unlike `val loss 1.2, train loss 1.1` or a line of `test.py`.
+_EVALUATING = re.compile(r"\W*(?:val|valid[a-z]*|eval|evaluat[a-z]*|test|testing)\b(?![ /]loss|\.py)")
 _WHOLE_LOSS = re.compile(r"(?:(?:train|training|total)[_/])?loss(?:_step)?")
 _STEP = re.compile(r"(?<![a-z])(?:step|iter|iteration|num_updates|batch)s?['\"]?[ :=#\[(]{0,12}(\d{1,12})(?![\d.]*s)")
 _COUNTER = re.compile(r"(?<![\d/])(\d{1,12})/ *\d+(?: \[|\]| \(\d+%\)| +\d+:\d\d| [━╸╺])")
@@ -90,6 +92,8 @@ def progress_of(number: int, line: Line, bar: str = "") -> ProgressLine | None:
     """`bar` is the progress bar before the line: the Trainer of transformers prints its step only there."""
     body = line.body[:_LONGEST_LINE].lower()
     if ("loss" not in body and "norm" not in body) or body.startswith(("    ", "│", "wandb:")):
+        return None
+    if _EVALUATING.match(body) and "train" not in body:
         return None
     values, floor = _values(body), _COLLAPSED_SCALE
     for pattern, lowest in _OVERFLOWS:
