@@ -166,3 +166,23 @@ def test_a_bar_that_stopped_long_before_the_time_limit_is_not_requeued(elapsed, 
 
 def test_a_stuck_job_that_has_printed_nothing_gets_advice():
     assert verdict(text="", hung=True)[1] == "job.stalled"
+
+
+@pytest.mark.parametrize("ending", ["{}Job finished\n", DONE + "{}"])
+def test_an_unknown_error_is_shown_beside_the_word_that_the_job_finished(ending):
+    error = "FATAL: the dataset server refused the token, aborting"
+    found = faultbook.triage(text=steps(39) + ending.format(error + "\n"))
+    assert (found.outcome, [line.text for line in found.unknown_errors]) == ("finished", [error])
+    assert error in repr(found)
+    assert "no failure follows" not in repr(found)
+
+
+def test_short_lines_that_waited_in_a_buffer_do_not_show_that_the_job_went_on():
+    def counting(first, last):
+        return "".join(f"step {step}\n" for step in range(first, last))
+
+    before = counting(10_000, 11_000) + traceback("KeyError: 'labels'")
+    assert [found.cause for found in faultbook.triage(text=before + counting(11_000, 11_700)).findings] == [
+        "app.exception"
+    ]
+    assert faultbook.triage(text=before + counting(11_000, 12_000)).findings == []

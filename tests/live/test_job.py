@@ -227,7 +227,8 @@ def test_a_script_without_a_first_line_runs_as_in_a_shell(tmp_path):
 def test_limits_that_the_job_can_live_with_cost_neither_the_job_nor_the_end_of_its_log(tmp_path, limits):
     job = python("import time\nfor step in range(50_000): print('step', step)\ntime.sleep(1)\nraise KeyError('last')")
     done = run_watched(tmp_path, job, "--trace", prefix=["sh", "-c", f'{limits}; exec "$@"', "sh"])
-    assert (done.returncode, len(done.stdout.splitlines()), done.stderr.count(b"Traceback")) == (1, 50_000, 1)
+    assert (done.returncode, len(done.stdout.splitlines()), done.stderr.count(b"Traceback (most")) == (1, 50_000, 1)
+    assert b"LIKELY: The program raised an exception" in done.stderr
     assert (read_record(tmp_path).returncode, log_of(tmp_path).count(b"KeyError: 'last'\n")) == (1, 1)
 
 

@@ -20,7 +20,7 @@ from faultbook.records.hangs import WAITS
 
 # No program catches these and goes on.
 NEVER_CAUGHT = ("gpu.hardware", "job.killed", "app.crash", "memory.host_oom")
-_MORE_THAN_A_BUFFER = 200  # lines. Python holds back 8 KiB of output at most
+_BUFFER_BYTES, _BUFFER_LINES = 8192, 200  # the output that Python holds back, and the least lines that count as more
 _BAR_STEPS, _STEPS_AFTER_REPORT, _MOST_STEPS_WEIGHED = 10, 20, 24
 _AT_IMPORT = ("ImportError", "ModuleNotFoundError", "SyntaxError", "IndentationError")
 _IN_TRAINING = re.compile(r"in (?:forward|backward|_call_impl|__next__|fit|\w*(?:step|train|epoch)\w*)$")
@@ -57,10 +57,12 @@ def _sample(steps: list[Step]) -> list[Step]:
     return steps if len(steps) <= _MOST_STEPS_WEIGHED else steps[:half] + steps[-half:]
 
 
-def is_sustained(series: Sequence[Step], lines: int = _MORE_THAN_A_BUFFER) -> bool:
+def is_sustained(series: Sequence[Step], lines: int | None = None) -> bool:
     """Whether these steps are too many to have been under way, or held in a buffer, when a process died."""
     if len(series) < ENOUGH_STEPS:
         return False
+    if lines is None:
+        lines = max(_BUFFER_LINES, _BUFFER_BYTES // max(step.size for step in series))
     counts = [step.position[-1] for step in series if step.bar]
     return series[-1].line - series[0].line > lines or (bool(counts) and max(counts) - min(counts) >= _BAR_STEPS)
 
@@ -229,7 +231,7 @@ class _LaunchSoFar:
             return closing is not None and not steps[0].bar and is_sustained(steps)
         if self._report_end:  # a launcher reports when its workers are dead, so their buffers are empty
             finishes = following is not None and following.marks == "finish"
-            return finishes or is_sustained(steps, _STEPS_AFTER_REPORT if earlier else _MORE_THAN_A_BUFFER)
+            return finishes or is_sustained(steps, _STEPS_AFTER_REPORT if earlier else None)
         if closing.raised and not earlier:
             in_training = any(_IN_TRAINING.search(line.body) for _, line in closing.raised.frames)
             return closing.raised.name in _AT_IMPORT or (not in_training and is_sustained(steps))

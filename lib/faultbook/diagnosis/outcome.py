@@ -81,7 +81,7 @@ def decide(findings: Sequence[Finding], last: Fates, watched: Sequence[Watched])
     if any(record.returncode is None for record in watched):
         return "no_end", "The watched job has not ended, or its watcher stopped first."
     if last.finish:
-        return "finished", "The log says that the work is done, and no failure follows."
+        return "finished", "The log says that the work is done, and no known failure follows."
     return "no_end", "The log shows neither a failure nor an end."
 
 

@@ -140,7 +140,7 @@ def _quote_ending(diagnosis: Diagnosis, last: Scene, intake: Intake) -> None:
     elif diagnosis.outcome == "no_end" and (logs := stalls.last_words(last.attempt, intake.reader.matcher)):
         diagnosis.last_lines = logs[0].quoted()
         diagnosis.outcome_reason = f"{diagnosis.outcome_reason} {logs[0].place}".strip()
-    if diagnosis.outcome == "no_end" or (diagnosis.findings and diagnosis.findings[0].cause == "job.stalled"):
+    if not diagnosis.findings or diagnosis.findings[0].cause == "job.stalled":
         diagnosis.unknown_errors = suspects.unknown_errors(last.attempt)
 
 

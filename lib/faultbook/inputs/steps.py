@@ -32,6 +32,7 @@ class Step(Struct, gc=False):
     value: str = ""  # then the loss, which tells it from the line before
     bar: bool = False  # a progress bar, which goes to stderr and so is never held back in a buffer
     guessed: bool = False  # no word says that it is a step: only its series can show that
+    size: int = 0  # of its line, in bytes
 
 
 def as_step(row: bytes, line: int = 0) -> Step | None:
@@ -47,13 +48,16 @@ def as_step(row: bytes, line: int = 0) -> Step | None:
     series, position = " ".join(name for name, _ in counters[:3]), [int(count) for _, count in counters[:3]]
     if fraction := bar or ((measured or loss) and _FRACTION.search(text)):
         series, position = f"{series}/{fraction[2]}", [*position, int(fraction[1])]
+    size = len(row) + 1
     if position:
-        return Step(line, series, tuple(position), loss[1] if loss else "", bar=bool(bar))
+        return Step(line, series, tuple(position), loss[1] if loss else "", bar=bool(bar), size=size)
     if loss:
-        return Step(line, "loss", (), loss[1])
+        return Step(line, "loss", (), loss[1], size=size)
     body = "".join(message.body for message in split(row[:_ROW_BYTES])).lower()
     count = _INTEGER.search(_NOT_A_COUNTER.sub("", body))
-    return Step(line, str(shape(body.encode().replace(b" ", b""))), (int(count[0]),), guessed=True) if count else None
+    if not count:
+        return None
+    return Step(line, str(shape(body.encode().replace(b" ", b""))), (int(count[0]),), guessed=True, size=size)
 
 
 def _first_steps(rows: Iterable[tuple[int, bytes]], *, backward: bool) -> list[Step]:

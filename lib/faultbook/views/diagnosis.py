@@ -83,13 +83,15 @@ def _without_failure(diagnosis: Diagnosis) -> list[Block]:
         text += f" This is the last of {launches} launches."
     last_lines = [line for line in diagnosis.last_lines if line not in diagnosis.unknown_errors]
     quoted: list[Block] = [_quote(last_lines)] if last_lines else []
+    in_doubt = diagnosis.unread or diagnosis.unknown_errors
     if diagnosis.outcome == "finished":
-        return [Banner("warn" if diagnosis.unread else "good", "finished", "The job finished", text), *quoted]
+        banner = Banner("warn" if in_doubt else "good", "finished", "The job finished", text)
+        return [banner, *quoted, *_unknown_errors(diagnosis)]
     if diagnosis.watched and diagnosis.watched.returncode is None:
         return [Banner("neutral", "no end", "The watched job has not ended", text), *quoted]
     last = diagnosis.last_lines[-1] if diagnosis.last_lines else None
     title = f"The log stops at {last.source}:{last.line}" if last else "Nothing that was read shows how the job ended"
-    banner = Banner("warn" if diagnosis.unread or diagnosis.unknown_errors else "neutral", "no end", title, text)
+    banner = Banner("warn" if in_doubt else "neutral", "no end", title, text)
     advice = (
         "The job may be running, stuck, or killed without a word. If it is stuck, say so (`--hung`, or `hung=True`) "
         "to get the fixes for this phase. If it is gone, add its stderr and the kernel log, or ask the scheduler."
