@@ -213,3 +213,16 @@ def test_a_files_time_is_marked_and_a_warning_shows_in_its_row(tmp_path):
     assert [(row.time_is_of_file, row.warnings) for row in result.jobs] == [(True, []), (False, ["numerics.nonfinite"])]
     assert "The log has no time for 1 failed job" in " ".join(result.notes)
     assert "warning: numerics.nonfinite" in repr(result)
+
+
+@pytest.mark.parametrize("state", ["NODE_FAIL", "NODE_FA+"])
+def test_what_sacct_says_of_a_job_with_an_empty_log_counts(tmp_path, state):
+    rows = ["JobID|State|NodeList"]
+    for at in range(36):
+        (tmp_path / f"slurm-{1000 + at}.out").write_text("" if at < 12 else "starting\n")
+        rows.append(f"{1000 + at}|{state}|n1" if at < 12 else f"{1000 + at}|COMPLETED|n{2 + at % 3}")
+    (tmp_path / "sacct.txt").write_text("\n".join(rows))
+    result = faultbook.jobs(tmp_path)
+    assert [suspect.host for suspect in result.suspect_hosts] == ["n1"]
+    assert "The others: 24 finished. " in repr(result)
+    assert result.jobs[0].summary == "The log could not be read, and sacct says NODE_FAIL."

@@ -7,6 +7,7 @@ import pytest
 from faultbook import FaultbookError, nb
 from faultbook.case import Case
 from faultbook.inputs.watch_record import JOURNAL, read_record
+from faultbook.nb import activity
 from support import ROOT
 from watching import until
 
@@ -102,3 +103,35 @@ def test_stop_on_a_job_that_hangs_names_the_rank_and_not_the_stop(screen, tmp_pa
         screen.control("Stop").click()
     until(lambda: "Stopped." in screen.status)
     assert (book.diagnosis.findings[0].cause, book.diagnosis.findings[0].ranks) == ("collective.absent_rank", [1])
+
+
+def test_jobs_of_which_none_can_be_read_shut_the_gate(screen, tmp_path):
+    (tmp_path / "week").mkdir()
+    for job in (1001, 1002):
+        (tmp_path / f"week/slurm-{job}.out").write_bytes(b"\x7fELF" + bytes(99))
+    book = nb.ManyJobs(tmp_path / "week")
+    book.verdict()
+    book.faults()
+    assert "No job could be read" in screen.text
+    assert "No job failed" not in screen.text
+    with pytest.raises(FaultbookError, match="no job could be read"):
+        book.gate()
+
+
+def test_a_row_that_is_chosen_as_the_last_one_finishes_opening_is_not_lost(screen, monkeypatch):
+    book = nb.ManyJobs()
+    book.verdict()
+    book.choose()
+    chooser = next(widget for widget in screen.widgets if type(widget).__name__ == "Select")
+    causes = ("memory.gpu_oom", "gpu.hardware")
+    first, second = (next(job.name for job in book.result.jobs if job.cause == cause) for cause in causes)
+    attempt = activity.attempt
+
+    def choosing_at_the_end(work):
+        said = attempt(work)
+        chooser.value = second
+        return said
+
+    monkeypatch.setattr(activity, "attempt", choosing_at_the_end)
+    chooser.value = first
+    until(lambda: "(gpu.hardware)" in screen.text, 30)

@@ -96,7 +96,7 @@ def suspects(rows: Sequence[JobRow], catalogue: Catalogue) -> list[SuspectHost]:
     trials = [
         JobOnHosts(frozenset(row.nodes), _blames_machine(row, catalogue))
         for row in placed
-        if not (_named(row) or row.unread or (row.action == "fix_first" and not _blames_machine(row, catalogue)))
+        if not (_named(row) or row.tells_nothing or (row.action == "fix_first" and not _blames_machine(row, catalogue)))
     ]
     unlucky = {host: (group, chance) for group, chance in _unlucky(trials) for host in group}
     failures = sum(_blames_machine(row, catalogue) for row in placed)

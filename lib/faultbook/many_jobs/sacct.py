@@ -67,10 +67,16 @@ def _hosts(text: str) -> list[str]:
     return []
 
 
+def _state(text: str) -> str:
+    """`CANCELLED by 1000` is CANCELLED. sacct marks with `+` a state that it cut to fit a column: `OUT_OF_ME+`."""
+    word = text.partition(" ")[0].rstrip("+")
+    return next((state for state in _STATES if word and text.endswith("+") and state.startswith(word)), word)
+
+
 def add_to(row: JobRow, record: Record) -> None:
     allocated = _hosts(record.get("nodelist", ""))
     row.nodes = allocated or row.nodes
-    row.state = record.get("state", "").partition(" ")[0].rstrip("+")
+    row.state = _state(record.get("state", ""))
     gpus, seconds = _GPUS.search(record.get("alloctres") or record.get("allocgres", "")), _seconds(record)
     if gpus and seconds is not None:
         row.gpu_hours = round(int(gpus[1] or gpus[2]) * seconds / 3600, 3)
@@ -81,7 +87,8 @@ def add_to(row: JobRow, record: Record) -> None:
     unexplained = row.cause is None or (row.cause, row.reason) in (("unknown", None), ("job.killed", "unknown"))
     if cause and unexplained and not (cause == "unknown" and row.cause):
         row.outcome, row.cause, row.reason, row.action, row.confidence = "failed", cause, reason, action, "likely"
-        row.summary, row.fault = f"The log shows no cause, and sacct says {row.state}.", f"{cause} {reason}"
+        of_log = "could not be read" if row.unread else "shows no cause"
+        row.summary, row.fault = f"The log {of_log}, and sacct says {row.state}.", f"{cause} {reason}"
         row.ranks, row.hosts = [], []
     elif row.state == "COMPLETED" and row.outcome == "no_end":
         row.outcome, row.action, row.summary = "finished", None, "sacct says COMPLETED."

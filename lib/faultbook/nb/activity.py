@@ -71,6 +71,7 @@ class _Task:
 
     def __init__(self, owner: "Activity", work: Work) -> None:
         self.owner, self.stop = owner, threading.Event()
+        self.again = False  # it was asked for once more while it ran
         self.thread = threading.Thread(target=self._run, args=[work], daemon=True)
 
     def _run(self, work: Work) -> None:
@@ -97,12 +98,15 @@ class _Task:
             del _tasks[self.owner.key]
             self.owner.say(said)
             self.owner.set_busy(False)
+            if self.again:
+                self.owner.start()
 
     def _stop_after(self, sentinel: "subprocess.Popen[bytes]") -> None:
         sentinel.wait()
         self.stop.set()
 
     def end(self) -> None:
+        self.again = False
         self.stop.set()
         self.thread.join()
 
@@ -170,6 +174,13 @@ class Activity:
             self.set_busy(True)
             self.say([Text("Working…", muted=True)])
             task.thread.start()
+
+    def start_or_repeat(self) -> None:
+        """For a choice that must not be lost: if the work is running, it runs once more afterwards."""
+        with _tasks_lock:
+            if task := _tasks.get(self.key):
+                task.again = True
+            self.start()
 
     def ask_to_stop(self) -> None:
         with _tasks_lock:

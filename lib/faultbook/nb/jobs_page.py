@@ -77,7 +77,8 @@ class ManyJobs(Page):
 
     def faults(self) -> None:
         """The faults that recur, and causes over time."""
-        self._show_result(lambda: jobs_view.faults(self.result) or [Text("No job failed.", muted=True)])
+        none = Text("No failure was found in what could be read.", muted=True)
+        self._show_result(lambda: jobs_view.faults(self.result) or [none])
 
     def table(self) -> None:
         """A row for each job."""
@@ -118,17 +119,15 @@ class ManyJobs(Page):
             return [opened, *self._case_notes(), *pages.verdict(self._held.diagnosis), link]
 
         def opened(_: Progress) -> None:
-            name = None
-            while name != chooser.value:  # another row may be chosen while this one is read
-                if name := chooser.value:
-                    self.open(name)
+            if name := chooser.value:
+                self.open(name)
 
         chooser = widgets.Select(rows=8, layout={"width": "auto"})
         with self._changing():
             self._fill(chooser)
             self._choosers.append(chooser)
         activity = self._activity("Open it again", opened)
-        chooser.observe(lambda change: activity.start() if change.new else None, "value")
+        chooser.observe(lambda change: activity.start_or_repeat() if change.new else None, "value")
         self._controls(chooser, activity.status)
         self._show(view, lambda: self._held.diagnosis)
 
@@ -136,6 +135,8 @@ class ManyJobs(Page):
         """Fail if the logs could not be read, or if the example's bad hosts are not found."""
 
         def passed() -> list[Block]:
+            if all(job.tells_nothing for job in self.result.jobs):
+                raise FaultbookError("no job could be read")
             suspects = [suspect.host for suspect in self.result.suspect_hosts]
             if self._paths:
                 return [Text("This gate checks only that the logs can be read.", muted=True)]

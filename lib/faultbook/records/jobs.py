@@ -27,6 +27,11 @@ class JobRow(Struct, kw_only=True):
     state: str = ""  # from sacct, as the next is
     gpu_hours: float | None = None
 
+    @property
+    def tells_nothing(self) -> bool:
+        """Its log could not be read, and sacct did not say how it ended."""
+        return bool(self.unread) and self.outcome == "no_end"
+
 
 class Fault(Struct, kw_only=True):
     """Jobs that failed in the same way."""

@@ -24,7 +24,7 @@ def blocks(result: Jobs) -> list[Block]:
 
 def verdict(result: Jobs) -> list[Block]:
     failed = [row for row in result.jobs if row.outcome == "failed"]
-    unread = sum(bool(row.unread) for row in result.jobs)
+    unread = sum(row.tells_nothing for row in result.jobs)
     finished = sum(row.outcome == "finished" for row in result.jobs)
     others = {"finished": finished, "with no end in the log": len(result.jobs) - len(failed) - finished - unread}
     counts = [f"{count:,} {words}" for words, count in (others | {"unreadable": unread}).items() if count]
@@ -35,6 +35,8 @@ def verdict(result: Jobs) -> list[Block]:
         banner = Banner("bad", "failed", f"{len(failed):,} of {counted(len(result.jobs), 'job')} failed", text)
     elif finished == len(result.jobs):
         banner = Banner("good", "finished", f"{finished:,} of {counted(finished, 'job')} finished")
+    elif unread == len(result.jobs):
+        banner = Banner("warn", "not read", "No job could be read")
     else:
         banner = Banner("neutral", "no end", "No log shows a failure", f"Of the jobs: {', '.join(counts)}.")
     return [banner, *(Text(note, muted=True) for note in result.notes)]
