@@ -119,3 +119,9 @@ def test_bad_input(tmp_path):
         read(tmp_path, "step 1\n")
     with pytest.raises(FaultbookError, match="No such file"):
         read_nccl_tests(tmp_path / "gone")
+
+
+def test_a_largest_row_that_cannot_be_read_is_no_pass(tmp_path):
+    row = "  4194304  1048576  float  sum  100,0  10,00  15,00  2e-07  90,0  11,11  16,67  2e-07\n"
+    (check,) = read(tmp_path, TABLES["all_reduce before 2.13"] + row + END)
+    assert (check.status, "its row for 4 MiB could not be read" in check.summary) == ("warn", True)

@@ -133,6 +133,9 @@ TORCHRUN = SOUND + "TORCHELASTIC_RUN_ID=x LOCAL_WORLD_SIZE=8 GROUP_WORLD_SIZE=2 
         (TORCHRUN + "CUDA_VISIBLE_DEVICES=0,1", "warn", "2 GPUs to 8"),
         (SOUND + "WORLD_SIZE=2", "fail", "RANK is 9, but WORLD_SIZE is only 2"),
         (SOUND + "MASTER_ADDR=node[1-2]", "fail", "not one host"),
+        (SOUND + "MASTER_ADDR=$(hostname)", "fail", "not one host"),
+        (SOUND + "MASTER_ADDR=$MASTER", "fail", "not one host"),
+        ("WORLD_SIZE=0", "fail", "WORLD_SIZE is 0"),
         (SOUND + "MASTER_PORT=tcp://10.0.0.1:80", "fail", "not a number"),
         (SOUND + "SLURM_NTASKS=8 SLURM_NNODES=2", "fail", "Slurm starts 8 tasks"),
         (SOUND + "SLURM_NTASKS=16 SLURM_PROCID=3", "fail", "RANK is 9 in Slurm's task 3"),
@@ -148,3 +151,11 @@ def test_the_variables_are_those_behind_the_launcher_and_no_others(job):
     found = job.probe(launcher="env RANK=4 WORLD_SIZE=4 HF_TOKEN=hf_secret")
     assert found["launch"].status == "fail"
     assert "hf_secret" not in job.result.to_json()
+
+
+def test_a_requirement_that_cannot_be_read_is_not_called_met(job):
+    job.install("extras", "1.0", "tqdm>=4.*; extra == 'bars'")
+    assert job.probe()["packages"].status == "pass"
+    job.install("old", "1.0", "torch>=1.9.*,<2")
+    found = job.probe()["packages"]
+    assert (found.status, "old needs torch>=1.9.*,<2" in found.summary) == ("not_measured", True)

@@ -467,3 +467,17 @@ def test_a_missing_log_is_a_bad_call(tmp_path):
 def test_several_faults_are_each_named():
     failed = {name for name, status in faults(eight_with_faults()).items() if status == "fail"}
     assert failed == {"gpu.ecc", "gpu.remapped_rows", "gpu.throttling", "gpu.nvlink", "gpu.xid"}
+
+
+@pytest.mark.parametrize("line", ["INFO using attention kernel: flash", "[  12.345678] compiling kernel foo"])
+def test_the_word_kernel_does_not_make_a_jobs_log_the_kernels(tmp_path, line):
+    assert saved(tmp_path, "step 1 loss 2.3\n" * 50 + f"{line}\n").status == "not_measured"
+
+
+def test_a_log_that_is_refused_behind_a_launcher_is_not_replaced_by_the_one_here(tmp_path, monkeypatch):
+    (tmp_path / "there/log").mkdir(parents=True)
+    (tmp_path / "log").write_text("[ 1.0] eth0: link up\n")
+    monkeypatch.chdir(tmp_path)
+    result = faultbook.probe("gpu", kernel_log="log", launcher=["env", "-C", tmp_path / "there"])
+    (check,) = (check for check in result.checks if check.id == "gpu.xid")
+    assert (check.status, "Is a directory" in check.summary) == ("not_measured", True)

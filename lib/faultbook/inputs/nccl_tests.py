@@ -48,6 +48,7 @@ class _TestRun(Struct):
     reduces: bool = False
     validated: bool = False
     wrong: int = 0
+    unread_bytes: int = 0  # the largest size whose row makes no sense
     error: str = ""  # the first line that reports one
     ended: bool = False  # it printed its closing lines
     too_slow: bool = False  # for its own NCCL_TESTS_MIN_BW
@@ -68,11 +69,13 @@ def _add_row(run: _TestRun, line: str) -> None:
     run.validated |= any(word != "N/A" for word in counts)
     if "#wrong" in run.columns and len(words) >= len(run.columns) and "NCCL" not in line:
         run.wrong += sum(int(float(word)) for word in counts if _COUNT.fullmatch(word))
+    size = int(words[0])
     try:
         micros, algorithm, bus = map(float, words[timed : timed + 3])
-    except ValueError:  # cut short, or interrupted by a line of NCCL's log
+    except ValueError:
+        if "NCCL" not in line:  # its log interrupts the rows of a sound run
+            run.unread_bytes = max(run.unread_bytes, size)
         return
-    size = int(words[0])
     if not (size and micros > 0 and math.isfinite(micros + algorithm + bus) and len(words) > timed + 3):
         return
     cells = dict(zip(run.columns[:timed], words, strict=False))
@@ -109,6 +112,8 @@ def _verdict(run: _TestRun, op: str) -> tuple[Status, str]:
         return "fail", f"{stopped}, so it crashed or hung, unless the file was cut."
     if not run.ended:
         return "warn", f"{rate}, but the run's closing lines are missing, so it may not have ended well."
+    if run.unread_bytes > largest["bytes"]:
+        return "warn", f"{rate}, but its row for {size_text(run.unread_bytes)} could not be read."
     if run.world_size == 1:
         return "not_measured", f"One rank measures no link: these times of {op} are those of local copies."
     return "pass", f"{rate}.{'' if run.validated else ' The run did not check its results.'}"

@@ -184,6 +184,8 @@ def _send(path: str) -> None:
             emit(piece="")
             for piece in iter(lambda: file.read(1 << 15), b""):
                 emit(piece=base64.b64encode(piece).decode())
+    except FileNotFoundError:
+        pass  # the parent then looks on its own machine
     except OSError as error:
         emit(unsent=error.strerror)
 

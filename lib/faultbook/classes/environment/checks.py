@@ -1,6 +1,7 @@
 """Packages that conflict, nvcc and the compiler, compile caches, limits on threads, and the launcher's variables."""
 
 import ipaddress
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -52,6 +53,9 @@ def missed(diagnosis: Diagnosis, checks: Sequence[Check]) -> str:
     return f"`{gaps[0].id}`, which bears on this failure, was not measured. {gaps[0].summary}" if gaps else ""
 
 
+_ONE_HOST = re.compile(r"[\w.-]+|\[?[\da-fA-F]*(?::[\da-fA-F.]*){2,}(?:%[\w.-]+)?\]?")  # a name, IPv4 or IPv6
+
+
 def read(values: Values, place: Place, progress: Progress | None) -> Reading[EnvironmentReadings]:
     return run_worker("environment", {}, deadline_s=60, place=place, progress=progress)
 
@@ -60,7 +64,9 @@ def values_from_log(diagnosis: Diagnosis) -> Values:
     return {}
 
 
-def _unmet(installed: Mapping[str, Package], markers: dict[str, str]) -> Iterator[dict[str, str]]:
+def _unmet(installed: Mapping[str, Package], markers: dict[str, str]) -> tuple[list[dict[str, str]], list[str]]:
+    """The requirements that are not met, and those that could not be judged."""
+    conflicts, unread = [], []
     for package in installed.values():
         for text in package["requires"]:
             try:
@@ -68,15 +74,19 @@ def _unmet(installed: Mapping[str, Package], markers: dict[str, str]) -> Iterato
                 applies = not wanted.marker or wanted.marker.evaluate(markers | {"extra": ""})
                 have = installed.get(canonicalize_name(wanted.name))
                 met = have is not None and wanted.specifier.contains(have["version"], prereleases=True)
-            except ValueError:  # pip ignores metadata that it cannot parse, too
+            except ValueError:  # such as `torch>=1.9.*`, which old wheels hold
+                if "extra" not in text.partition(";")[2]:
+                    unread.append(f"{package['name']} needs {text}")
                 continue
             if applies and not met:
-                yield {
+                conflict = {
                     "package": f"{package['name']} {package['version']}",
                     "name": canonicalize_name(wanted.name),
                     "requires": f"{wanted.name}{wanted.specifier}",
                     "installed": have["version"] if have else "",
                 }
+                conflicts.append(conflict)
+    return conflicts, unread
 
 
 def _packages(packages: list[Package], markers: dict[str, str], has_torch: bool) -> Verdict:
@@ -86,8 +96,9 @@ def _packages(packages: list[Package], markers: dict[str, str], has_torch: bool)
         first = installed.setdefault(canonicalize_name(package["name"]), package)
         if first["folder"] == package["folder"] and first["version"] != package["version"]:
             doubled.add(package["name"])
+    conflicts, unread = _unmet(installed, markers)
     # A package that is compiled against one torch fails to load beside another, so those conflicts come first.
-    conflicts = sorted(_unmet(installed, markers), key=lambda each: (each["name"] != "torch", not each["installed"]))
+    conflicts.sort(key=lambda each: (each["name"] != "torch", not each["installed"]))
     measured = {"packages": len(installed), "conflicts": conflicts[:200], "installed_twice": sorted(doubled)}
     if conflicts:
         worst = conflicts[0]
@@ -108,6 +119,9 @@ def _packages(packages: list[Package], markers: dict[str, str], has_torch: bool)
     if not has_torch:
         fix = Fix("Name the job's interpreter.", "export FAULTBOOK_PYTHON=/path/to/env/bin/python")
         return Verdict("warn", "This interpreter has no torch, so it may not be the job's.", measured, [fix])
+    if unread or not installed:
+        gap = f"Some requirements could not be judged: {listed(unread)}." if unread else "No package was found."
+        return Verdict("not_measured", gap, measured, optional=True)
     return Verdict("pass", f"The requirements of all {counted(len(installed), 'package')} are met.", measured)
 
 
@@ -258,6 +272,8 @@ def _contradictions(variables: Mapping[str, str]) -> Iterator[tuple[Status, str,
             fix = f"Ranks count from 0, and {size} counts processes, not nodes. Let the launcher set both."
             yield "fail", f"{rank} is {numbers[rank]}, but {size} is only {numbers[size]}", fix
     world, by_torchrun = numbers.get("WORLD_SIZE"), "TORCHELASTIC_RUN_ID" in variables
+    if world == 0:
+        yield "fail", "WORLD_SIZE is 0", "Let the launcher set it."
     if world and numbers.get("LOCAL_WORLD_SIZE", 0) > world:
         yield "fail", f"LOCAL_WORLD_SIZE is larger than WORLD_SIZE, {world}", "Let the launcher set both."
     needed = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -269,7 +285,7 @@ def _contradictions(variables: Mapping[str, str]) -> Iterator[tuple[Status, str,
     master = variables.get("MASTER_ADDR", "")
     nodes = numbers.get("GROUP_WORLD_SIZE") or numbers.get("SLURM_STEP_NUM_NODES") or numbers.get("SLURM_NNODES", 1)
     first_node = "Set it to the first node's name: `scontrol show hostnames $SLURM_JOB_NODELIST | head -n 1`."
-    if set(master) & set(", ") or "[" in master[1:] or master.count(":") == 1:
+    if master and not _ONE_HOST.fullmatch(master):
         yield "fail", f"MASTER_ADDR is {master!r}, which is not one host's name", first_node
     elif nodes > 1 and _is_loopback(master) and (world or nodes) > numbers.get("LOCAL_WORLD_SIZE", 1):
         yield "fail", f"MASTER_ADDR is {master}, which the other {counted(nodes - 1, 'node')} cannot reach", first_node

@@ -49,6 +49,8 @@ _KERNEL_LINE = re.compile(
     r"\[ *\d+\.\d{6}\] |^(?:<\d+>)?\[ *\d+\.\d+\] |\[\w{3} \w{3} +\d+ [\d:]{8} \d{4}\] |\bkernel: |^kern +:"
     r"|^\d+,\d+,\d+,[^;]*;|^[\d-]{10}T[\d:]{8},\d{6}[+-]|^\[\w{3} ?\d+ \d\d:\d\d\] |NVRM: |Linux version \d"
 )
+# One such line is enough, as in a syslog: after a time and a host the kernel is named as the writer, or the driver is.
+_FROM_KERNEL = re.compile(r"(?:\d\d:\d\d:\d\d\S*|\d\]) \S+ kernel: |NVRM")
 
 _SAVE_LOG = Fix(
     "Save the kernel log on the host and pass it in.",
@@ -113,7 +115,7 @@ def saved_log(path: str, source: str) -> KernelLog:
             scan.add(line)
             first, lines = first or line.strip(), lines + 1
             if _KERNEL_LINE.search(line[:300]):
-                stamped, named = stamped + 1, named + ("kernel" in line or "NVRM" in line)
+                stamped, named = stamped + 1, named + bool(_FROM_KERNEL.search(line[:300]))
     except FaultbookError as error:
         gap = str(error).replace(path, source)
     if not (gap or named or 4 * stamped > lines):  # a job may print a time in the same form
@@ -125,6 +127,8 @@ def _sent_log(reading: Reading[GpuReadings], path: str) -> KernelLog:
     """Behind a launcher the path is that machine's. Only if there is no such file is it looked for here."""
     pieces = [message["piece"] for message in reading.messages if "piece" in message]
     if not pieces:
+        if refusals := [message["unsent"] for message in reading.messages if "unsent" in message]:
+            return KernelLog(path, [], f"{path} cannot be read on {reading.host}: {refusals[0]}")
         return saved_log(path, path)
     with tempfile.NamedTemporaryFile() as copy:
         copy.writelines(map(base64.b64decode, pieces))
