@@ -262,3 +262,12 @@ def test_a_baseline_of_something_else_compares_nothing():
 )
 def test_bad_calls_are_refused(arguments, word, tmp_path):
     assert_refused(cli("preflight", *arguments, cwd=tmp_path), word)
+
+
+def test_a_models_parameters_replace_its_saved_size(tmp_path):
+    measured = faultbook.probe("memory", model_bytes="14G")
+    measured.probe, measured.options = "preflight", {"model_bytes": 14 << 30}
+    (tmp_path / "report.json").write_text(measured.to_json())
+    again = reopen(tmp_path / "report.json", model_params="70B")
+    assert again.options["model_bytes"] is None
+    assert again.checks != measured.checks

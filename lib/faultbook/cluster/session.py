@@ -177,7 +177,8 @@ def _for_another_job(saved: Checks, values: Values, source: PathLike) -> Checks:
         if not used[name].slider and any(check.id != NODE for check in saved.checks):
             was = f"with {saved.options[name]}" if saved.options.get(name) is not None else "without it"
             raise FaultbookError(f"{name}={value} needs a new measurement: {source} was measured {was}")
-    checks, options = saved.checks, saved.options | changed
+    replaced = dict.fromkeys(used[name].replaces for name, value in changed.items() if value and used[name].replaces)
+    checks, options = saved.checks, saved.options | replaced | changed
     for each in all_classes().values():
         if changed.keys().isdisjoint(option.name for option in local.offered(each).values()):
             continue
