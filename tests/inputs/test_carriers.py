@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import subprocess
 
 import faultbook
 import pytest
@@ -131,3 +132,16 @@ def test_arrivals_show_that_one_job_followed_another(carrier):
         "slurm-811.out": carried(resumed, CARRIERS[carrier].replace("10:00:00", "11:00:00")),
     }
     assert faultbook.triage(text=logs).outcome == "finished"
+
+
+@pytest.mark.parametrize("command", ["cat -n", "nl", "grep -an ''", "grep -an -C 9999 Error"])
+def test_a_numbered_console_gets_its_own_answer(command):
+    failed = [path for path in CONSOLES if b"Error" in path.read_bytes() and path.read_bytes().count(b"\n") > 8]
+    for path in random.Random(command).sample(failed, 25):
+        numbered = subprocess.check_output(f"{command} {path}", shell=True)
+        assert answer(numbered) == answer(path.read_bytes()), path.name
+
+
+def test_tasks_that_each_print_one_line_in_order_are_not_numbered_lines():
+    log = "".join(f"{task}: Loading the model\n" for task in range(1, 9)) + f"9: {OOM}\n"
+    assert best(text=log).ranks == [9]

@@ -246,6 +246,8 @@ def text_chunks(
         head, chunks = with_head(_checked(ordering.as_log(read_entries, _checked(chunks), numbers)))
         return colour.without_colour(layouts.without_envelopes(head, chunks))
     chunks = _checked(chunks)
+    if layouts.is_numbered(head):
+        head, chunks = layouts.unnumbered(head), map(layouts.unnumbered, layouts.whole_lines(chunks))
     if order := ordering.newest_first(head):
         chunks = ordering.turned_round(chunks, order, numbers)
         return colour.without_colour(layouts.without_envelopes(head, chunks))

@@ -19,6 +19,10 @@ _CRI = re.compile(rb"^(\S+ std(?:out|err)) ([FP])(?: |$)", re.MULTILINE)
 _DOCKER = re.compile(rb'^(?:\xef\xbb\xbf)?\{ ?"(?:log|stream|time)": ?".*"(?:log|stream)": ?"', re.MULTILINE)
 _MOST_PARTS = 256
 _INDENT, _NOT_INDENTED = re.compile(rb"^    ", re.MULTILINE), re.compile(rb"^ {0,3}\S", re.MULTILINE)
+# As `cat -n`, `nl` and `grep -n` number a line. grep marks context with a dash.
+_LINE_NUMBER = re.compile(rb"^(?:(?=[ \d]{6}\t) *(\d+)\t|([1-9]\d{0,8})[:-])", re.MULTILINE)
+_TASK_LABEL = re.compile(rb"\d+: ")  # of `srun --label`
+_FEWEST_NUMBERED = 5
 
 # A capitalised word is seldom the second half of a word that was cut, unless that is an exception's name.
 _SENTENCE = re.compile(r"(?!Error|Exception|Warning)[A-Z][a-z]+:? ")
@@ -104,6 +108,18 @@ def dedented(head: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
     if _NOT_INDENTED.search(head):
         return chunks
     return (_INDENT.sub(b"", chunk) for chunk in whole_lines(chunks))
+
+
+def is_numbered(head: bytes) -> bool:
+    rows = [row for row in head.split(b"\n")[:-1][:200] if row.strip() not in (b"", b"--")]
+    found = list(filter(None, map(_LINE_NUMBER.match, rows)))
+    if len(found) < max(len(rows), _FEWEST_NUMBERED) or all(map(_TASK_LABEL.match, rows)):
+        return False
+    return all(one < other for one, other in pairwise(int(number[1] or number[2]) for number in found))
+
+
+def unnumbered(text: bytes) -> bytes:
+    return _LINE_NUMBER.sub(b"", text)
 
 
 def _opening(line: str) -> str:
