@@ -233,3 +233,10 @@ def test_the_order_in_which_srun_passes_on_its_tasks_lines_makes_no_other_launch
                 mixed.append(line)
         found = faultbook.triage(text="".join(mixed + lines[first_report:]))
         assert (found.outcome, found.facts.get("attempts", 1)) == ("failed", 1)
+
+
+def test_an_error_without_a_traceback_does_not_get_the_line_of_another_finding():
+    first, second = faultbook.triage(
+        FOLDER / "failed_as_one_node_lacked_the_script_and_the_other_lacked_a_module.log"
+    ).findings[:2]
+    assert (first.code, [line.file for line in second.code]) == ([], ["/home/user/project/faults.py"])

@@ -63,7 +63,7 @@ def complete(diagnosis: Diagnosis, clues: Sequence[Clue], scene: Scene) -> None:
             user_code.add_to(finding, own, own)
         else:
             own = [clue for clue in own if id(clue) not in passed]
-            user_code.add_to(finding, own, clues)
+            user_code.add_to(finding, own, clues if finding.hang else _without_other_leads(clues, finding, diagnosis))
         own[1:1] = own[0].remarks if own else ()
         shown = _shown(finding, diagnosis, own, of_the_job | of_a_launch[finding.attempt])
         frames = _frames(finding, own, errors)
@@ -282,3 +282,11 @@ def _matches(value: str, wanted: str) -> bool:
 def _parts(version: str) -> tuple[int, ...]:
     found = re.match(r"\d{1,18}(?:\.\d{1,18})*", version)
     return tuple(map(int, found[0].split("."))) if found else ()
+
+
+def _without_other_leads(clues: list[Clue], finding: Finding, diagnosis: Diagnosis) -> list[Clue]:
+    """An error that is a finding of its own does not lend its line of code to another."""
+    leads = {
+        (line.source, line.line) for other in diagnosis.findings if other is not finding for line in other.evidence[:1]
+    }
+    return [clue for clue in clues if (clue.source, clue.number) not in leads]
