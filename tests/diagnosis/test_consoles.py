@@ -50,6 +50,7 @@ def test_a_task_that_left_does_not_get_the_line_at_which_another_waited(name):
         ("failed_as_torchrun_took_the_scripts_flag.log", "Put `--` before"),
         ("failed_as_first_slurm_node_saved_for_too_long.log", "timeout"),
         ("failed_as_slurm_task_left_with_status_0.log", "same number of batches"),
+        ("failed_as_the_last_of_three_ranks_ran_out_of_batches.log", "same number of batches"),
         ("failed_as_one_rank_skipped_a_batch_alone.log", "let all ranks agree"),
         ("failed_as_one_slurm_task_came_after_the_rendezvous.log", "they were late"),
         ("failed_as_one_slurm_task_alone_was_told_to_stop.log", "Only one rank was told to stop"),
@@ -240,3 +241,12 @@ def test_an_error_without_a_traceback_does_not_get_the_line_of_another_finding()
         FOLDER / "failed_as_one_node_lacked_the_script_and_the_other_lacked_a_module.log"
     ).findings[:2]
     assert (first.code, [line.file for line in second.code]) == ([], ["/home/user/project/faults.py"])
+
+
+@pytest.mark.parametrize(
+    ("name", "is_offered"),
+    [("failed_as_all_ranks_but_the_first_lacked_a_file.log", True), ("failed_after_120_caught.log", False)],
+)
+def test_a_file_that_only_rank_0_does_not_miss_may_be_its_to_write(name, is_offered):
+    fixes = faultbook.triage(FOLDER / name).findings[0].fixes
+    assert any("have the others wait" in fix.text and not fix.elsewhere for fix in fixes) == is_offered

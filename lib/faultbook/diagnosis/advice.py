@@ -95,6 +95,8 @@ def complete(diagnosis: Diagnosis, clues: Sequence[Clue], scene: Scene) -> None:
         by_torchrun = diagnosis.facts.get("launcher") == "torchrun" or "launch_agent" in shown["function"]
         if by_torchrun and tasks.share_a_host(errors, finding.attempt):
             shown["torchruns"] = {"several_a_node"}
+        if len(finding.ranks) > 1 and set(finding.ranks) == {clue.rank for clue in errors} - {None, 0}:
+            shown["spared"] = {"rank_0"}
         shown["lowest_rank"] = set(map(str, finding.ranks[:1]))
         messages = [signatures[name] for name in dict.fromkeys(clue.signature for clue in own) if name in signatures]
         if finding.cause != "unknown":  # the advice for a lost peer is to find the cause, and this is it

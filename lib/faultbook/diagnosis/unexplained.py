@@ -35,6 +35,7 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     size = scene.facts.get("world_size", 0)
     left = tasks.left_quietly(scene.clues, victims, size) if lost_a_peer else []
     only_other = _only_rank_besides(victims, size) if lost_a_peer else []
+    left_torchrun = bool(lost_a_peer) and _is_beyond_the_table(victims, scene)
     lacks = ""
     if in_cuda:
         silent, summary = in_cuda, "A CUDA call failed inside NCCL, and the log does not show why."
@@ -42,6 +43,11 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
         summary = _of_nccl(complaints)
     elif left:
         summary = f"The others lost {ranks_text(left)}. srun reports no failure there, so it may have exited with 0."
+    elif left_torchrun:
+        who = f"{ranks_text(only_other)}, which" if only_other else "a rank of this node that"
+        summary = (
+            f"The others lost {who} torchrun does not list as failed. So it had exited with 0, before they were done."
+        )
     elif only_other:
         summary = f"Only {ranks_text(only_other)} does not report a lost peer. No line here says why it left."
     elif complaints and not silent:
@@ -56,14 +62,16 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     else:
         summary = "The job was torn down, and the error that began it is not in this log."
     finding = scene.catalogue["unknown"].finding("possible", summary)
+    if left_torchrun:
+        finding = scene.catalogue["collective.absent_rank"].finding("likely", summary)
     if lacks:
         finding.details["lacks"] = lacks
     finding.evidence = one_of_each([*silent[:1], *signs]) + [frame for clue in cut_off[:1] for frame in frames_of(clue)]
     if not cut_off:
         finding.evidence[1:1] = _last_words([clue for clue in signs if not silent or clue.source == silent[0].source])
     name_culprits(finding, silent, scene)
-    if left:
-        finding.ranks, finding.details["left_with"] = left, 0
+    if left or left_torchrun:
+        finding.ranks, finding.details["left_with"] = left or only_other, 0
     elif only_other:
         finding.ranks = only_other
     elif complaints and not finding.ranks:
@@ -74,7 +82,10 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     if not silent and stages == {(0, "saving")} and any(clue.surely_finishes for clue in scene.clues):
         finding.details["stuck_in"] = "saving"
     finding.notes += about_launcher(finding, scene)
-    finding.notes.append("Read the lines just before the first one quoted, and the same moment in other nodes' logs.")
+    if not left_torchrun:
+        finding.notes.append(
+            "Read the lines just before the first one quoted, and the same moment in other nodes' logs."
+        )
     return finding
 
 
@@ -88,6 +99,14 @@ def _of_nccl(errors: list[Clue]) -> str:
 def _only_rank_besides(victims: set[int], world_size: int) -> list[int]:
     are_all_but_one = len(victims) == world_size - 1 and max(victims) < world_size
     return sorted(set(range(world_size)) - victims) if are_all_but_one else []
+
+
+def _is_beyond_the_table(victims: set[int], scene: Scene) -> bool:
+    """The lost peer was on this host, and torchrun's whole table has only ranks that lost it."""
+    rows = [clue for clue in scene.clues if clue.marks == "table_row"]
+    is_whole = any("root" in row.fields for row in rows)
+    was_local = any("peer_was" in clue.fields for clue in scene.clues)
+    return was_local and is_whole and {row.rank for row in rows} == victims
 
 
 def _names_no_peer(complaint: Clue) -> bool:

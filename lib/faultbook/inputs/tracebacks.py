@@ -53,6 +53,7 @@ _IGNORED = re.compile(
     r"|Exception in thread \S+ \(\w*(?:monitor|gpu_(?:stat|usage|util))\w*\)"
     r"|compiled using NumPy 1\.x|some modules will need time to support NumPy"
     r"|Could not load bitsandbytes native library|bitsandbytes library load error"
+    r"|(?m:\.py:\d+: \w*Warning: .*:$)"  # the text of a warning
     r"|safe to ignore this error|This is expected if one of the workers has crashed"
 )
 # These libraries report on training, and do none.

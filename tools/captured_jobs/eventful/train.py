@@ -20,6 +20,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import faults
@@ -714,12 +715,15 @@ if __name__ == "__main__":
             except BaseException:
                 logging.exception("Starting from scratch")
             continue
-        if not argument.startswith(("top:", "top_retry:", "top_logged:")):
+        if not argument.startswith(("top:", "top_retry:", "top_logged:", "top_warn:")):
             perform(argument)
             continue
         try:  # a traceback that is caught here begins at <module>, as an uncaught one does
             perform(argument.partition(":")[2])
         except Exception:
+            if argument.startswith("top_warn:"):
+                warnings.warn(f"Using the reference kernel. Details:\n\n{traceback.format_exc()}", stacklevel=1)
+                continue
             if argument.startswith("top_logged:"):
                 logging.error("Could not read the sample")
             traceback.print_exc()

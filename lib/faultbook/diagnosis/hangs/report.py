@@ -370,7 +370,7 @@ def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: Ha
     if judgement.verdict == "absent" and inputs.context.activity.task == "evaluating":
         found.details["activity"] = "evaluating"
     if judgement.verdict == "alone" and standoff.ranks_in("saving"):
-        found.details["stuck_in"] = "saving"
+        found.title, found.details["stuck_in"] = "A save that the other ranks never began", "saving"
     if inputs.context.activity.skipped:
         found.details["skipped"] = "batch"
     if inputs.context.activity.erred:
