@@ -1,4 +1,4 @@
-"""Capture the example logs of data/logs and the consoles of tests/data/consoles from real jobs, on CPU.
+"""Capture the example logs of data/logs and the consoles of tests/data from real jobs.
 
     python -m venv /tmp/launchers
     DS_BUILD_OPS=0 /tmp/launchers/bin/pip install torch accelerate deepspeed lightning ray hydra-core wandb uvicorn -e .
@@ -14,17 +14,23 @@ conda, or torch 1.8 or 1.13, each in an environment inside that one:
 
 Those with a `script` are jobs on the cluster of slurm_cluster.sh, which needs Slurm and root. Those with `lsf` run on
 that of captured_jobs/lsf_cluster.sh.
+
+With --gpu the consoles are those of tests/data/gpu_consoles.toml, which need one idle GPU and a CUDA build of torch.
 """
 
+import argparse
+import os
+import pickle
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata, util
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import toml
 
@@ -127,6 +133,7 @@ class Capture(NamedTuple):
     folder: Path = ROOT / "data/logs"
     batch_script: str = ""  # with one, `shell` runs on Slurm's login node
     cluster: Path | None = None  # the script that starts one, in place of the usual namespaces
+    deadline_s: int = 900
 
 
 CAPTURES = {
@@ -177,6 +184,13 @@ def console(row: dict[str, str]) -> Capture:
 
 CAPTURES |= {name: console(row) for name, row in CONSOLES.items()}
 
+GPU_CORPUS = ROOT / "tests/data/gpu_consoles"
+GPU_CONSOLES = toml.decode(GPU_CORPUS.with_suffix(".toml").read_bytes())
+GPU_CAPTURES = {
+    name: Capture(JOBS / "on_gpu", f". ./shorthand.sh\n{row['command']}", GPU_CORPUS, deadline_s=150)
+    for name, row in GPU_CONSOLES.items()
+}
+
 
 def neutral(text: str, work: Path) -> str:
     torch = util.find_spec("torch")
@@ -193,7 +207,24 @@ def neutral(text: str, work: Path) -> str:
     return re.sub(pattern, lambda found: replacements[found[0]], text)
 
 
-def capture(name: str, job: Path, shell: str, folder: Path, batch_script: str, cluster: Path | None) -> None:
+def neutral_dump(value: Any, work: Path) -> Any:
+    if isinstance(value, dict):
+        return {key: neutral_dump(item, work) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(neutral_dump(item, work) for item in value)
+    return neutral(value, work) if isinstance(value, str) else value
+
+
+def neutral_file(path: Path, work: Path) -> bytes:
+    if re.search(r"rank_\d+$", path.name):  # a Flight Recorder's dump
+        return pickle.dumps(neutral_dump(pickle.loads(path.read_bytes()), work), protocol=2)
+    return neutral(path.read_bytes().decode(errors="surrogateescape"), work).encode(errors="surrogateescape")
+
+
+def capture(
+    name: str, job: Path, shell: str, folder: Path, batch_script: str, cluster: Path | None, deadline_s: int
+) -> None:
+    print(name, flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch).resolve()
         if job.is_dir():
@@ -210,6 +241,7 @@ def capture(name: str, job: Path, shell: str, folder: Path, batch_script: str, c
             "LANG": "C.UTF-8",
             "GLOO_SOCKET_IFNAME": "lo",
             "DS_ACCELERATOR": "cpu",
+            "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),  # where some images keep the GPU's driver
         }
         with open(work / "output", "wb") as output:
             # The process namespace ends whatever a launcher leaves behind.
@@ -219,26 +251,38 @@ def capture(name: str, job: Path, shell: str, folder: Path, batch_script: str, c
                 (work / "job.sh").write_text(batch_script)
             if cluster:
                 command = [str(cluster), "sh", "-c", shell]
-            subprocess.run(command, cwd=work, env=environment, stdout=output, stderr=output, timeout=900)
+            try:
+                subprocess.run(command, cwd=work, env=environment, stdout=output, stderr=output, timeout=deadline_s)
+            except subprocess.TimeoutExpired:
+                print(f"{name} was cut off after {deadline_s} s", flush=True)
         target = folder / name
         files = {work / "output": target}
         if not name.endswith(".log"):
             shutil.rmtree(target, ignore_errors=True)
-            files = {path: target / path.relative_to(work / "logs") for path in work.glob("logs/**/*.*")}
+            files = {
+                path: target / path.relative_to(work / "logs") for path in work.glob("logs/**/*") if path.is_file()
+            }
         for source, destination in files.items():
             destination.parent.mkdir(parents=True, exist_ok=True)
-            destination.write_bytes(neutral(source.read_bytes().decode(), work).encode())
+            destination.write_bytes(neutral_file(source, work))
 
 
 def main() -> None:
-    names = sys.argv[1:] or list(CAPTURES)
-    for name in set(names) - set(CAPTURES):
-        sys.exit(f"no capture is named {name}: choose from {', '.join(CAPTURES)}")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--at-once", type=int, default=1, metavar="N", help="how many jobs run side by side")
+    options = parser.parse_args()
+    captures = GPU_CAPTURES if options.gpu else CAPTURES
+    names = options.names or list(captures)
+    for name in set(names) - set(captures):
+        sys.exit(f"no capture is named {name}: choose from {', '.join(captures)}")
     packages = ("torch", "numpy", "accelerate", "deepspeed", "lightning")
     print(", ".join(f"{package} {metadata.version(package)}" for package in packages if util.find_spec(package)))
-    for name in names:
-        print(name, flush=True)
-        capture(name, *CAPTURES[name])
+    alone = [name for name in names if options.gpu and GPU_CONSOLES[name].get("alone")]
+    for at_once, batch in ((options.at_once, [name for name in names if name not in alone]), (1, alone)):
+        with ThreadPoolExecutor(at_once) as pool:
+            list(pool.map(lambda name: capture(name, *captures[name]), batch))
 
 
 if __name__ == "__main__":
