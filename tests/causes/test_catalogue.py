@@ -79,7 +79,7 @@ def test_conditions_and_rivals_name_things_that_exist():
         "finished_by",
     }
     worked_out |= {"from_node", "progressing", "torchruns", "function", "trained", "message", "after", "first_tried"}
-    worked_out |= {"frames", "survived", "verdict", "spared"}
+    worked_out |= {"frames", "survived", "verdict", "spared", "lone_rank"}
     assert {name for fix in fixes for name in (*fix.when, *fix.unless)} <= shown | worked_out
 
 

@@ -286,7 +286,7 @@ def _parts(version: str) -> tuple[int, ...]:
     return tuple(map(int, found[0].split("."))) if found else ()
 
 
-def _without_other_leads(clues: list[Clue], finding: Finding, diagnosis: Diagnosis) -> list[Clue]:
+def _without_other_leads(clues: Sequence[Clue], finding: Finding, diagnosis: Diagnosis) -> list[Clue]:
     """An error that is a finding of its own does not lend its line of code to another."""
     leads = {
         (line.source, line.line) for other in diagnosis.findings if other is not finding for line in other.evidence[:1]

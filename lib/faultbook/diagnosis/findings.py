@@ -39,6 +39,8 @@ def _may_be_relaunched(lead: Clue, scene: Scene) -> bool:
     """The log ends with steps, no launcher or prefix says whose, and they are many or it holds earlier launches."""
     if scene.attempt.is_before_flush(lead) and is_sustained(scene.attempt.steps_after(lead)):
         return True
+    if lead.cause == "rendezvous.port_in_use":  # no step comes before the ranks meet
+        return len(scene.attempt.steps_after(lead)) >= ENOUGH_STEPS
     if scene.attempt.number == 0 or not lead.fatal or lead.rank is not None:
         return False
     reported = any(clue.kind in ("launcher", "exit") for clue in scene.clues)

@@ -81,7 +81,7 @@ def _of_processes(watched: Watched, resource: Resource) -> Iterator[_Leak]:
         descriptors = _series(watched, "fds", str(process.pid))
         working = min(median([count for _, count in descriptors] or [0]), _SET_UP_DESCRIPTORS)
         set_up_s = next((at_s for at_s, count in descriptors if count >= working), 0)
-        series = descriptors if resource == "descriptors" else _series(watched, "rss_bytes", str(process.pid), set_up_s)
+        series = _series(watched, "fds" if resource == "descriptors" else "rss_bytes", str(process.pid), set_up_s)
         if not (found := growth(series, _LEAST_GROWTH[resource])):
             continue
         if resource == "descriptors":

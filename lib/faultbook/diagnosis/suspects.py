@@ -11,6 +11,7 @@ from faultbook.diagnosis import exits, quiet_logs, tasks
 from faultbook.diagnosis.attempts import Attempt
 from faultbook.diagnosis.findings import described, warning
 from faultbook.diagnosis.launch_signs import dies, ends_the_job
+from faultbook.diagnosis.outcome.finishing import ran_on_aborted
 from faultbook.diagnosis.outcome.severity import is_complaint
 from faultbook.diagnosis.ranking import WAITING, Suspect, SuspectKind, kind_of, ranked
 from faultbook.diagnosis.scene import Scene
@@ -31,6 +32,10 @@ _PASTE_LINES = 15  # nobody pastes so few lines of a job that is well
 _MISSED_BY_SHELL = re.compile(rf"{FROM_A_SHELL.pattern}.*(?:not found|No such file|Permission denied)")
 _WAITED_OUT = ("rendezvous.unreachable", "job.stalled")  # programs warn of these again and again while they wait
 _LOOKS_FINAL = "The job went on, though this looks uncaught and may have ended a helper or one of several runs"
+_RAN_ON = (
+    "Line {line:,} says that the work is done, but NCCL had been aborted, and the rank ran on with wrong numbers. "
+    "Do not trust what it saved then."
+)
 # Raised in the ordinary course of polling, so they often open a chain that is about something else.
 _POLLING = ("Empty", "StopIteration", "TimeoutError")
 
@@ -65,6 +70,8 @@ def findings_of(scene: Scene, dumps: Sequence[Dump], printed: Sequence[Event]) -
     findings = findings + unplaced or [unexplained(signs, scene)]
     if findings[0].missing or (findings[0].cause == "unknown" and not scene.fates.finish):
         quiet_logs.add_last_line(findings[0], scene)
+    if (finish := scene.fates.finish) and ran_on_aborted(finish, scene.attempt):
+        findings[0].notes.append(_RAN_ON.format(line=finish.number))
     return findings
 
 

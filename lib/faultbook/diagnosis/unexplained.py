@@ -36,11 +36,16 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     left = tasks.left_quietly(scene.clues, victims, size) if lost_a_peer else []
     only_other = _only_rank_besides(victims, size) if lost_a_peer else []
     left_torchrun = bool(lost_a_peer) and _is_beyond_the_table(victims, scene)
+    exited = sorted(exits.exited_before(scene.clues, complaints[0]) - victims) if lost_a_peer else []
     lacks = ""
     if in_cuda:
         silent, summary = in_cuda, "A CUDA call failed inside NCCL, and the log does not show why."
     elif complaints and not silent and all(_names_no_peer(clue) for clue in complaints):
         summary = _of_nccl(complaints)
+    elif exited:
+        summary = (
+            f"The others lost {ranks_text(exited)}, which had left the program with no error before they were done."
+        )
     elif left:
         summary = f"The others lost {ranks_text(left)}. srun reports no failure there, so it may have exited with 0."
     elif left_torchrun:
@@ -62,7 +67,7 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     else:
         summary = "The job was torn down, and the error that began it is not in this log."
     finding = scene.catalogue["unknown"].finding("possible", summary)
-    if left_torchrun:
+    if left_torchrun or exited:
         finding = scene.catalogue["collective.absent_rank"].finding("likely", summary)
     if lacks:
         finding.details["lacks"] = lacks
@@ -70,8 +75,8 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     if not cut_off:
         finding.evidence[1:1] = _last_words([clue for clue in signs if not silent or clue.source == silent[0].source])
     name_culprits(finding, silent, scene)
-    if left or left_torchrun:
-        finding.ranks, finding.details["left_with"] = left or only_other, 0
+    if exited or left or left_torchrun:
+        finding.ranks, finding.details["left_with"] = exited or left or only_other, 0
     elif only_other:
         finding.ranks = only_other
     elif complaints and not finding.ranks:
@@ -82,7 +87,7 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     if not silent and stages == {(0, "saving")} and any(clue.surely_finishes for clue in scene.clues):
         finding.details["stuck_in"] = "saving"
     finding.notes += about_launcher(finding, scene)
-    if not left_torchrun:
+    if finding.cause == "unknown":
         finding.notes.append(
             "Read the lines just before the first one quoted, and the same moment in other nodes' logs."
         )

@@ -68,6 +68,7 @@ class _RecorderEntry(Struct, gc=False):
     pg_id: Count = 0
     process_group: tuple[str, ...] | str | None = None  # msgspec crashes on a fixed-length tuple in this union
     collective_seq_id: Count | None = None
+    p2p_seq_id: Count | None = None
     seq_id: Count | None = None  # before schema 2, when sends and receives shared the count
     profiling_name: str | None = None
     time_created_ns: Count | None = None
@@ -218,6 +219,20 @@ def _evicted(status: Any, present: set[str]) -> list[tuple[int, int]]:
     return [pair for pair in counters if max(map(abs, pair)) < 1 << 62]
 
 
+def _was_never_launched(entry: _RecorderEntry, status: Any) -> bool:
+    """NCCL connects on a call's first use, and the rank waits there until its peers make the same call.
+
+    torch has recorded the call by then, and takes its CUDA event, which is not yet set, for a finished one.
+    """
+    if entry.state != "completed" or entry.retired or _on_gloo(entry):
+        return False
+    try:
+        enqueued = int(status[str(entry.pg_id)]["last_enqueued_collective"])
+    except (LookupError, TypeError, ValueError, OverflowError):
+        return False
+    return enqueued > 0 and enqueued not in (entry.collective_seq_id, entry.p2p_seq_id, entry.seq_id)
+
+
 def _sorted_out(entries: list[_RecorderEntry], orders: list[int]) -> tuple[dict[int, int], list[int]]:
     """One group's collectives by sequence number, and its sends and receives."""
     titles = {entries[order].profiling_name for order in orders}
@@ -240,6 +255,8 @@ def _sorted_out(entries: list[_RecorderEntry], orders: list[int]) -> tuple[dict[
 def decode(content: bytes) -> DecodedDump:
     document = _document(content)
     entries = document.entries[-_MOST_CALLS:]
+    if entries and _was_never_launched(entries[-1], document.pg_status):
+        entries[-1].state = "scheduled"
     dump = Dump(wrapped=bool(entries) and entries[0].record_id > 0)
     reply = DecodedDump(dump, [None])
     _add_groups(dump, document.pg_config)

@@ -1,5 +1,6 @@
 """A watched run, up to the moment that it ended."""
 
+import math
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -213,9 +214,9 @@ def _stall(watched: Watched) -> list[Block]:
         return []
     stall = watched.final_stall or watched.stalls[-1]
     heading = f"Stacks {duration_text(stall.at_s)} into the run, with no output since {duration_text(stall.since_s)}"
-    resumed = (
-        [] if stall.until_s is None else [Text(f"Output came again at {duration_text(stall.until_s)}.", muted=True)]
-    )
+    resumed = []
+    if stall.until_s is not None and stall.until_s < (watched.killed_at_s or math.inf):  # not in answer to the kill
+        resumed = [Text(f"Output came again at {duration_text(stall.until_s)}.", muted=True)]
     return [Heading(heading), *resumed, *stack_groups.blocks(stall.stacks)]
 
 

@@ -323,6 +323,16 @@ def _remarks(gpus: list[Gpu], marks: list[CardVerdict], statuses: tuple[Status, 
     return sentence(listed(phrases, 3, "; ")) if phrases else ""
 
 
+def _rates(name: str, gpus: list[Gpu]) -> str:
+    """What a test that passed measured, on the slowest card."""
+    least = " or more" * (len(gpus) > 1)
+    if name == "gpu.matmul":
+        return f", at {min(gpu.exercise['matmul']['flops'] for gpu in gpus) / 1e12:,.1f} TFLOP/s{least}"
+    if name == "gpu.copy":
+        return f", at {rate_text(min(gpu.exercise['copy']['to_gpu_bytes_per_s'] for gpu in gpus))}{least} to the GPU"
+    return ""
+
+
 def _verdict(name: str, gpus: list[Gpu]) -> Verdict:
     judge, healthy, kept = CHECKS[name]
     marks = [judge(gpu, gpus) for gpu in gpus]
@@ -340,7 +350,7 @@ def _verdict(name: str, gpus: list[Gpu]) -> Verdict:
     passed = [gpu for gpu, status in zip(gpus, statuses, strict=True) if status == "pass"]
     if name == "gpu.p2p" and not any(0 in gpu.health["p2p"] for gpu in gpus):
         healthy = "NCCL must copy through the host: there is no peer-to-peer access"
-    summary = f"{healthy} on {counted(len(passed), 'GPU')}. {gaps}".strip() if passed else gaps
+    summary = f"{healthy} on {counted(len(passed), 'GPU')}{_rates(name, passed)}. {gaps}".strip() if passed else gaps
     if not gaps:
         return Verdict("pass", summary, {"gpus": rows})
     # A model may lack a counter. But every card can run the tests, and can tell what its twin tells.

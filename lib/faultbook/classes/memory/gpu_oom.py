@@ -221,7 +221,8 @@ def annotate(finding: Finding, workers: Container[int | None] = ()) -> None:
     """
     if finding.cause != "memory.gpu_oom" or "verdict" in finding.details:
         return
-    text = " ".join(line.text for line in finding.evidence)  # a message may be wrapped over several lines
+    # A message may be wrapped over several lines. That of cudaMallocAsync has a line for each figure.
+    text = " ".join([str(finding.details.pop("figures", "")), *(line.text for line in finding.evidence)])
     starts = [match.start() for match in _START.finditer(text)]
     for start, end in zip(starts, [*starts[1:], len(text)], strict=False):
         if sizes := figures(text[start:end]):

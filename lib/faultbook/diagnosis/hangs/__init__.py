@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from faultbook.causes.catalogue import load_catalogue
+from faultbook.diagnosis.exits import exited_before
 from faultbook.diagnosis.hangs import from_dumps, from_logs, report
 from faultbook.diagnosis.hangs.activity import LastWork, activity, went_on
 from faultbook.diagnosis.hangs.from_logs import named, number, quote, rank_list, rank_of, timeout_of
@@ -125,6 +126,7 @@ def _is_timeout(event: Event) -> bool:
 
 def _context(events: Sequence[Event], printed: Sequence[Event], facts: JobFacts, world: int) -> LogContext:
     timeouts = list(filter(_is_timeout, events))
+    reports = timeouts or named(events, "counters")
     exits = [event for event in events if event.kind == "launcher" and "exitcode" in event.fields]
     ended = [event for event in exits if event.fields["exitcode"] in ("-15", "-9")]
     alive = {event.rank for event in (*ended, *named(events, "dump_signal")) if event.rank is not None}
@@ -134,6 +136,8 @@ def _context(events: Sequence[Event], printed: Sequence[Event], facts: JobFacts,
         activity=activity(printed, timeouts[0], timeout_of(timeouts)) if timeouts else LastWork(),
         timed_out=bool(timeouts),
         alive=alive if exits else set(),
+        killed={event.rank for event in ended if event.rank is not None and event.fields["exitcode"] == "-9"},
+        exited=exited_before(events, reports[0]) if reports else set(),
         whole_log=bool(exits),
         other_failure=any(e.role == "cause" and e.kind != "hang" for e in events),
         on_gloo=bool(named(events, "gloo_timeout", "gloo_closure")),
@@ -163,7 +167,7 @@ def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> li
         recorded = [standoff for standoff in recorded if differ(standoff.entered.values())]
     by_dumps, by_log = judge(recorded, context), judge(logged, context)
     if by_log and by_log.standoff.basis == "log" and not context.timed_out:  # counters are printed after any NCCL error
-        by_log.confidence = "possible"
+        by_log.confidence = "likely" if report.has_exited(by_log, context) else "possible"
         only_an_error = by_log.verdict != "absent" and _has_nccl_error(events)
         by_log = None if context.other_failure or only_an_error else by_log
     findings = []
@@ -172,7 +176,8 @@ def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> li
     if by_dumps and not (proved_by_log and (by_dumps.by_silence or by_dumps.verdict == "unclear")):
         findings.append(report.hang_finding(by_dumps, recorded, inputs))
         findings[0].evidence += report.evidence(by_log)[:2] if by_log else []
-        if by_dumps.verdict == "absent" and (stuck := stuck_ranks(recorded, context)):  # a second, separate fault
+        is_separate = by_dumps.verdict == "absent" and not report.is_frozen(by_dumps, context)
+        if is_separate and (stuck := stuck_ranks(recorded, context)):  # a second fault
             findings.append(report.hang_finding(stuck, recorded, inputs))
     elif by_log:
         findings.append(report.hang_finding(by_log, logged, inputs))

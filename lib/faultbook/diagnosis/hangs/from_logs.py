@@ -65,7 +65,14 @@ def _count(event: Event, field: str) -> int | None:
 def _call(event: Event) -> Call | None:
     if "timeout_ms" not in event.fields:  # it comes last, so the line was cut, and its call would seem to differ
         return None
-    return Call(op_name(event.fields.get("op", "collective")), _count(event, "numel_in"), _count(event, "numel_out"))
+    op, given, filled = (
+        op_name(event.fields.get("op", "collective")),
+        _count(event, "numel_in"),
+        _count(event, "numel_out"),
+    )
+    if op == "coalesced" and given and filled and given != filled and max(given, filled) % min(given, filled) == 0:
+        op = "all_gather" if given < filled else "reduce_scatter"  # DTensor's. A batch of transfers has no sizes
+    return Call(op, given, filled)
 
 
 def _group_size(call: Call | None) -> int:
@@ -132,7 +139,8 @@ def _of_transfers(timeouts: list[Event]) -> Standoff:
     """Sends and receives are counted by each rank for itself and overwrite the group's counters: nothing compares."""
     waiting = [rank for event in timeouts if (rank := rank_of(event)) is not None]
     entered = dict.fromkeys(waiting) | dict.fromkeys(waiting[:1], _call(timeouts[0]))
-    return Standoff(basis="log", seq=number(timeouts[0], "seq"), entered=entered, whole=False)
+    varied = len({call.op for call in map(_call, timeouts) if call}) > 1
+    return Standoff(basis="log", seq=number(timeouts[0], "seq"), entered=entered, whole=False, varied=varied)
 
 
 def _of_collective(by_rank: dict[int, list[Event]], timeouts: list[Event], orders: dict[int, int]) -> Standoff | None:

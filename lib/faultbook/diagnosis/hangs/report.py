@@ -10,13 +10,13 @@ from msgspec import Struct
 from faultbook.causes.catalogue import load_catalogue
 from faultbook.classes.collectives import settings
 from faultbook.diagnosis import user_code
-from faultbook.diagnosis.hangs.activity import LastWork
 from faultbook.diagnosis.hangs.verdicts import (
     Judgement,
     LogContext,
     Standoff,
     call_text,
     finished_by_few,
+    is_like_a_barrier,
     place_text,
     subject,
     where_held,
@@ -48,11 +48,13 @@ def _likewise(judgement: Judgement, here: set[int]) -> str:
     return f" The same goes for {ranks_text(others)}, in another group." if others else ""
 
 
-def summary(judgement: Judgement) -> str:
+def summary(judgement: Judgement, context: LogContext) -> str:
     standoff, place = judgement.standoff, place_text(judgement.standoff)
     entered, missing = subject(judgement.entered), ranks_text(judgement.missing)
     waited = f" for {duration_text(standoff.timeout_s)}" if standoff.timeout_s and standoff.basis != "dumps" else ""
     match judgement.verdict:
+        case "absent" if has_exited(judgement, context):
+            return f"{entered} waited{waited} in {place} for {missing}, which had left the program."
         case "absent" | "alone" if judgement.by_silence:
             word = "no dump" if standoff.basis == "dumps" else "no timeout"
             waiting = f"Only {ranks_text(judgement.entered)}" if judgement.verdict == "alone" else entered
@@ -84,6 +86,7 @@ def summary(judgement: Judgement) -> str:
             return f"{subject(here)} never finished {place}, although {passed} did.{_likewise(judgement, here)}"
         case "all_entered":
             return f"All {len(judgement.entered):,} ranks made the same {place}, and none finished it."
+    place = f"different calls, such as {place}" if standoff.varied else place
     return f"{entered} waited{waited} in {place}, and nothing shows for whom."
 
 
@@ -97,11 +100,14 @@ def who(judgement: Judgement, context: LogContext) -> str:
         quiet = standoff.silent | standoff.forgotten
         rest = f" There is no report from {ranks_text(quiet)}: the rank at fault may be among them." if quiet else ""
         return f"Unknown. A rank that reports a timeout is usually one that waited.{rest}"
+    if not judgement.ranks and judgement.verdict == "absent":
+        absent, waiting = ranks_text(judgement.missing), ranks_text(judgement.entered)
+        return f"Undecided: either {absent} got held up, or {waiting} made a call too many."
     if not judgement.ranks:
         sides = [ranks for _, ranks in standoff.sides()] if judgement.verdict == "mismatch" else []
         sides = sides or [list(standoff.entered), list(judgement.missing or standoff.passed)]
         return f"Undecided between {' and '.join(ranks_text(side) for side in sides[:2])}."
-    if judgement.by_silence:
+    if judgement.by_silence and not has_exited(judgement, context):
         return f"{ranks}, {'probably' if judgement.confidence == 'likely' else 'possibly'}: this rests on silence."
     lane = standoff.lanes.get(min(judgement.ranks))
     if len(judgement.ranks) == 1 and lane and 0 < lane.last < (standoff.seq or 0):
@@ -109,9 +115,22 @@ def who(judgement: Judgement, context: LogContext) -> str:
     return f"{ranks}."
 
 
-def doing(judgement: Judgement, activity: LastWork, stacks: Sequence[CallStack]) -> str:
+def has_exited(judgement: Judgement, context: LogContext) -> bool:
+    return judgement.verdict == "absent" and bool(context.exited.intersection(judgement.ranks))
+
+
+def is_frozen(judgement: Judgement, context: LogContext) -> bool:
+    is_silent = judgement.by_silence and bool(judgement.ranks and judgement.standoff.passed)
+    return is_silent and context.killed.issuperset(judgement.ranks)
+
+
+def doing(judgement: Judgement, context: LogContext, stacks: Sequence[CallStack]) -> str:
     """Empty if nothing here shows it. A traceback still may: see `user_code.add_to`."""
-    standoff = judgement.standoff
+    standoff, activity = judgement.standoff, context.activity
+    if has_exited(judgement, context):
+        return "Nothing: it had left the program, with no error."
+    if is_frozen(judgement, context):
+        return "Nothing: it froze within that call, and needed SIGKILL. It was stopped, or stuck in the kernel."
     odd = next((call for rank in judgement.ranks if (call := standoff.entered.get(rank))), None)
     if activity.moving:
         return f"{(activity.task or 'Working').capitalize()}: a progress bar kept moving while the others waited."
@@ -119,6 +138,8 @@ def doing(judgement: Judgement, activity: LastWork, stacks: Sequence[CallStack])
     if judgement.verdict in ("alone", "mismatch") and odd:
         others = "which needs every rank" if judgement.by_silence else "which the others did not call"
         return f"Calling {call_text(odd)}, {others}.{hint}"
+    if judgement.verdict == "deadlock" and (call := standoff.call()) and call.op in ("send", "recv"):
+        return f"Waiting in a call of its own, ahead of the one that would answer this {call.op}.{hint}"
     if judgement.verdict == "deadlock":
         return f"Waiting in another group: it skipped this call, or used its groups in another order.{hint}"
     if judgement.verdict == "stuck" and judgement.ranks:
@@ -149,9 +170,11 @@ def _bandwidth(hang: Hang) -> str:
     return f" {opening}: {size} would take {duration_text(hang.timeout_s)} only on a link slower than {rate}."
 
 
-def more_time(judgement: Judgement, activity: LastWork, hang: Hang) -> tuple[Helps, str, int | None]:
+def more_time(judgement: Judgement, context: LogContext, hang: Hang) -> tuple[Helps, str, int | None]:
     """Whether a longer timeout helps, why, and the timeout to set if it does."""
-    verdict, bandwidth = judgement.verdict, _bandwidth(hang)
+    verdict, bandwidth, activity = judgement.verdict, _bandwidth(hang), context.activity
+    if has_exited(judgement, context):
+        return "no", "No: the rank was gone.", None
     if verdict == "late" and not any(judgement.standoff.late.values()):
         return "unknown", "Probably, if that rank was only late: the log has no clock to show by how much.", None
     if verdict == "late":
@@ -343,16 +366,27 @@ def _hang(judgement: Judgement, standoffs: Sequence[Standoff], inputs: HangInput
     hang.stacks = stacks(judgement, inputs.dumps) or printed_stacks(judgement, inputs.printed)[:1]
     hang.printed = [f"{line.source}:{line.line}: {line.text.strip()[:300]}" for line in activity.lines]
     hang.who = who(judgement, inputs.context)
-    hang.doing = doing(judgement, activity, hang.stacks)
+    hang.doing = doing(judgement, inputs.context, hang.stacks)
     return hang
+
+
+def _lone_rank(judgement: Judgement, context: LogContext) -> str:
+    """What sets the one rank at fault apart, where that chooses the first fix."""
+    if is_frozen(judgement, context):
+        return "frozen"
+    if len(judgement.ranks) != 1 or judgement.by_silence or context.activity.task:
+        return ""
+    if 0 not in judgement.ranks:
+        return judgement.verdict
+    return "awaited" if judgement.verdict == "absent" and is_like_a_barrier(judgement.standoff.call()) else ""
 
 
 def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: HangInputs) -> Finding:
     standoff, hang = judgement.standoff, _hang(judgement, standoffs, inputs)
-    helps, hang.more_time, hang.suggested_timeout_s = more_time(judgement, inputs.context.activity, hang)
+    helps, hang.more_time, hang.suggested_timeout_s = more_time(judgement, inputs.context, hang)
     found = load_catalogue()[_cause(judgement)].finding(
         judgement.confidence,
-        summary(judgement),
+        summary(judgement, inputs.context),
         ranks=sorted(judgement.ranks),
         entered=sorted(judgement.entered),
         missing=sorted(judgement.missing),
@@ -371,6 +405,12 @@ def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: Ha
         found.details["activity"] = "evaluating"
     if judgement.verdict == "alone" and standoff.ranks_in("saving"):
         found.title, found.details["stuck_in"] = "A save that the other ranks never began", "saving"
+    if has_exited(judgement, inputs.context):
+        found.details["left_with"] = 0
+    elif lone := _lone_rank(judgement, inputs.context):
+        found.details["lone_rank"] = lone
+    if judgement.verdict == "deadlock" and hang.op in ("send", "recv"):
+        found.details["odd_call"] = hang.op
     if inputs.context.activity.skipped:
         found.details["skipped"] = "batch"
     if inputs.context.activity.erred:
@@ -387,6 +427,11 @@ def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: Ha
         ahead = next((at for at, fix in enumerate(found.fixes) if fix.id == "prepare-first"), 1)
         at = len(found.fixes) if judgement.by_silence else ahead
         found.fixes.insert(at, settings.recorder_fix(inputs.facts.get("torch_version"), inputs.context.on_gloo))
+    if judgement.verdict == "stuck" and judgement.ranks and standoff.silent:
+        quiet = ranks_text(standoff.silent)
+        found.notes.append(
+            f"Look at {quiet} too, which left no dump: a rank that freezes in a call holds up its neighbour."
+        )
     if standoff.over:
         found.notes.append("These calls ran to their end, so they may have exchanged wrong numbers without an error.")
     elif standoff.basis == "dumps" and not inputs.context.timed_out and judgement.verdict not in ("mismatch", "late"):

@@ -26,6 +26,7 @@ class Standoff(Struct, kw_only=True, eq=False):
     late: dict[int, float] = {}  # seconds after the first rank, or 0 where the log has no clock
     whole: bool = True  # whether every member of the group is known
     routine: bool = False  # a call that every rank makes in every step, so that none entered it by mistake
+    varied: bool = False  # the ranks wait in several kinds of call, as a pipeline's stages do, and one is shown
     stages: dict[int, str] = {}  # by rank: the part of training that its traceback shows
     over: bool = False  # a mismatch that ran to its end, so that nobody waits in it
     timeout_s: float | None = None
@@ -116,6 +117,8 @@ class LogContext(Struct, kw_only=True):
     activity: LastWork
     timed_out: bool = False  # the log reports a timeout, so the dumps are no snapshot of a healthy job
     alive: set[int] = set()  # outlived the timeout in a whole log: told to dump, or ended by the launcher
+    killed: set[int] = set()  # needed SIGKILL, as a frozen process does
+    exited: set[int] = set()  # began an orderly exit before the first timeout
     whole_log: bool = False  # it goes on to the launcher's report, so that a rank's silence is not a cut in the text
     other_failure: bool = False
     on_gloo: bool = False
@@ -196,6 +199,11 @@ def _out_of_step(standoff: Standoff, context: LogContext) -> Judgement | None:
     return judgement
 
 
+def is_like_a_barrier(call: Call | None) -> bool:
+    """A log calls NCCL's barrier an all_reduce of one element."""
+    return call is not None and (call.op == "barrier" or (call.op, call.elements()) == ("all_reduce", 1))
+
+
 def _absence(root: Standoff, missing: set[int], waiting: Collection[int], context: LogContext) -> Judgement:
     """`missing` may reach beyond the root's group, and `waiting` are the ranks held in any group."""
     entered, behind = root.entered.keys() | root.passed, len(missing & root.behind)
@@ -209,6 +217,9 @@ def _absence(root: Standoff, missing: set[int], waiting: Collection[int], contex
         judgement.ranks = missing
     elif (context.activity.task or context.activity.moving) and {0} in (entered, missing):  # such work is rank 0's
         judgement.verdict, judgement.ranks = "alone" if 0 in entered else "absent", [0]
+    elif missing == {0} and is_like_a_barrier(root.call()):  # that is how a rank waits for rank 0's own work
+        judgement.ranks = missing
+        return judgement
     if judgement.verdict == "alone" and unknown >= behind - len(entered):
         judgement.confidence = "possible"
     elif (
@@ -229,6 +240,8 @@ def _suspects_by_silence(
     """The verdict, the ranks at fault, and whether anything but silence supports it."""
     if context.filtered and root.basis == "log":
         return "unclear", (), True
+    if gone := silent & context.exited:
+        return "absent", gone, True
     entered, activity = root.entered.keys(), context.activity
     worker = activity.rank or 0  # progress and checkpoints are rank 0's, unless the line says otherwise
     few, outlived = len(silent) < len(entered), silent <= context.alive
@@ -314,6 +327,25 @@ def stuck_ranks(standoffs: Sequence[Standoff], context: LogContext) -> Judgement
     )
 
 
+def _frozen(standoff: Standoff, context: LogContext) -> Judgement | None:
+    """A rank that freezes within a call holds up its neighbour in the ring, though the others may finish."""
+    heard = standoff.entered.keys() | standoff.passed
+    if not (
+        standoff.passed and standoff.silent and standoff.silent <= context.killed and len(standoff.silent) < len(heard)
+    ):
+        return None
+    ranks = standoff.silent
+    return Judgement(
+        verdict="absent",
+        confidence="likely",
+        standoff=standoff,
+        ranks=ranks,
+        entered=heard,
+        missing=ranks,
+        by_silence=True,
+    )
+
+
 def _deadlock(standoffs: Sequence[Standoff], held: dict[int, list[Standoff]]) -> Judgement:
     """Every group waits for ranks that are held in another. The fewest ranks that would free one are at fault."""
     awaited = sorted(((_elsewhere(s, held), s) for s in standoffs), key=lambda pair: len(pair[0]))
@@ -356,6 +388,8 @@ def judge(standoffs: Sequence[Standoff], context: LogContext) -> Judgement | Non
         root = max(direct, key=lambda standoff: len(standoff.entered) - len(free[id(standoff)]))
         lesser = [standoff for standoff in direct if len(free[id(standoff)]) <= len(standoff.entered)]
         return _absence(root, free[id(root)].union(*(free[id(standoff)] for standoff in lesser)), held, context)
+    if frozen := next(filter(None, (_frozen(standoff, context) for standoff in live)), None):
+        return frozen
     if stuck := stuck_ranks(live, context):
         return stuck
     if ends := [standoff for standoff in live if not _elsewhere(standoff, held)]:

@@ -93,10 +93,17 @@ def after_the_work(errors: Sequence[Clue], finishes: dict[str, Clue], attempt: A
         explained = any(clue.raised and clue.fatal and clue.kind != "launcher" for clue in own)
         has_ended = all(clue.fields.get("between") == "commands" for clue in own)  # or the shell would still wait
         is_soon = has_ended or first - finishes[source].last_line <= EXIT_LINES
-        at_work = _had_begun_more(finishes[source], own, first, attempt)
+        at_work = _had_begun_more(finishes[source], own, first, attempt) or ran_on_aborted(finishes[source], attempt)
         if is_soon and not at_work and all(_fits_an_exit(clue, explained) for clue in _without_echoes(own)):
             found |= set(map(id, own))
     return found
+
+
+def ran_on_aborted(finish: Clue, attempt: Attempt) -> bool:
+    """NCCL's watchdog ends a failed call before it ends the rank, which meanwhile runs on with wrong numbers."""
+    own = [clue for clue in attempt.clues if clue.source == finish.source]
+    failed = any(clue.signature == "collective.counters" and clue.number < finish.number for clue in own)
+    return failed and any("aborted_by" in clue.fields and clue.number > finish.number for clue in own)
 
 
 def _had_begun_more(finish: Clue, errors: list[Clue], first: int, attempt: Attempt) -> bool:
