@@ -6,7 +6,7 @@ A rule is an operand of `and` or `or`, an `if`, or a comprehension's filter, unl
 is switched off in turn, in this process only.
 
 A log needs the rule if triage then raises, or if its answer changes: the outcome, the launches, the warnings, or the
-first finding's cause, ranks, hosts or fixes. The logs are those of tests/data/consoles and of each FOLDER, in which a
+first finding's cause, ranks, hosts or fixes. The logs are the consoles of tests/data and those of each FOLDER, in which a
 subfolder is one job. --verbose names the log that needs each rule.
 """
 
@@ -27,7 +27,7 @@ from faultbook.errors import FaultbookError
 from faultbook.inputs.intake import take_in
 from msgspec import structs
 
-CORPUS = Path(__file__).resolve().parent.parent / "tests/data/consoles"
+CORPORA = [Path(__file__).resolve().parent.parent / "tests/data" / name for name in ("consoles", "gpu_consoles")]
 MODULES = (outcome, severity, finishing, aftermath, attempts, buffers, launch_signs, tasks, turns)
 
 
@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
-    logs = [log for folder in (CORPUS, *options.folders) for log in logs_in(folder)]
+    logs = [log for folder in (*CORPORA, *options.folders) for log in logs_in(folder)]
     rules = [rule for module in MODULES for rule in rules_of(module)]
     unneeded = 0
     for rule in rules:

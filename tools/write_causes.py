@@ -14,7 +14,7 @@ HEAD = """\
 
 Every cause that `faultbook triage` can name, with its fixes, cheapest first. To add your own, see
 [the catalogue's format](catalogue.md). A `<<name>>` is filled in from the log.
-Fixes that need a GPU or a real cluster have not been run on one.
+Few of the fixes that need a GPU or a real cluster [have been run on one](benchmarks.md#what-has-run-on-a-gpu).
 
 | Id | Meaning |
 |---|---|"""

@@ -250,3 +250,8 @@ def test_an_error_without_a_traceback_does_not_get_the_line_of_another_finding()
 def test_a_file_that_only_rank_0_does_not_miss_may_be_its_to_write(name, is_offered):
     fixes = faultbook.triage(FOLDER / name).findings[0].fixes
     assert any("have the others wait" in fix.text and not fix.elsewhere for fix in fixes) == is_offered
+
+
+def test_a_traceback_below_a_warning_of_one_line_is_not_its_text():
+    log = (FOLDER / "no_end_after_a_warning_that_holds_a_traceback.log").read_text()
+    assert faultbook.triage(text=log.partition("  warnings.warn(")[0]).outcome == "failed"

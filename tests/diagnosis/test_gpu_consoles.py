@@ -5,10 +5,11 @@ import re
 import faultbook
 import pytest
 from msgspec import toml
-from support import ROOT
+from support import ROOT, cli
 
 FOLDER = ROOT / "tests/data/gpu_consoles"
 CONSOLES = toml.decode(FOLDER.with_suffix(".toml").read_bytes())
+BAR = r"Evaluating:[^\[]*\[[^\]]*\]"
 
 
 def first(name, **options):
@@ -40,7 +41,7 @@ def test_a_captured_console(name):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("failed_as_one_of_four_ranks_slept", "held up in its own code"),
+        ("failed_as_one_of_four_ranks_slept", "in its own code"),
         ("failed_as_one_rank_had_a_batch_more", "same number of batches"),
         ("failed_as_a_rank_left_with_status_0.log", "same number of batches"),
         ("failed_as_both_stages_waited_to_receive", "Pair each send"),
@@ -81,7 +82,7 @@ def test_nccls_last_error_shows_sizes_that_differ_without_its_log():
 
 def test_a_rank_that_waits_in_a_barrier_for_rank_0_is_not_at_fault():
     log = (FOLDER / "failed_as_rank_0_evaluated_for_too_long.log").read_text()
-    without_the_bar = re.sub(r"Evaluating:[^\[]*\[[^\]]*\]", "", log)
+    without_the_bar = re.sub(BAR, "", log)
     finding = faultbook.triage(text=without_the_bar).findings[0]
     assert finding.ranks == [0]
     assert "while rank 0 worked alone" in offered(finding)[0]
@@ -91,15 +92,41 @@ def test_two_ranks_that_differ_by_one_call_are_both_suspects():
     assert "either rank 1 got held up, or rank 0 made" in first("failed_as_a_rank_slept_on_another_node.log").hang.who
 
 
+def lines_of(name):
+    return (FOLDER / name).read_text().splitlines(keepends=True)
+
+
+EXITING = [line for line in lines_of("failed_as_a_rank_left_with_status_0.log") if "before program exit" in line]
+
+
 def test_a_rank_that_had_exited_is_the_one_that_a_timeout_waited_for():
     """Within a node NCCL does not see a peer leave, so the others time out."""
-    left = (FOLDER / "failed_as_a_rank_left_with_status_0.log").read_text().splitlines(keepends=True)
-    waited = (FOLDER / "failed_as_a_rank_slept_on_another_node.log").read_text().splitlines(keepends=True)
-    log = ["world_size=2\n", *(line for line in left if "before program exit" in line)]
-    finding = faultbook.triage(text="".join(log + [line for line in waited if "[rank1]" not in line])).findings[0]
-    assert (finding.cause, finding.ranks) == ("collective.absent_rank", [1])
-    assert "left the program" in finding.hang.doing
+    waited = [line for line in lines_of("failed_as_a_rank_slept_on_another_node.log") if "[rank1]" not in line]
+    finding = faultbook.triage(text="".join(["world_size=2\n", *EXITING, *waited])).findings[0]
+    assert (finding.cause, finding.ranks, finding.longer_timeout_helps) == ("collective.absent_rank", [1], "no")
+    assert any("before program exit" in line.text for line in finding.evidence)
     assert "same number of batches" in offered(finding)[0]
+
+
+def test_a_rank_that_speaks_again_had_only_ended_an_earlier_stage():
+    log = "".join(EXITING + lines_of("failed_as_a_rank_slept_on_another_node.log"))
+    assert "left_with" not in faultbook.triage(text=log).findings[0].details
+
+
+def test_an_exit_that_no_launcher_saw_may_have_had_any_status():
+    log = "".join(EXITING + lines_of("failed_as_an_unwatched_rank_was_killed.log"))
+    assert faultbook.triage(text=log).findings[0].cause == "unknown"
+
+
+def test_a_rank_that_torchrun_had_to_stop_had_not_left():
+    log = "".join(lines_of("failed_as_a_rank_left_with_status_0.log"))
+    stop = "W0102 12:04:39.000000 9 api.py:1012] Sending process 28 closing signal SIGTERM\n"
+    assert "left_with" not in faultbook.triage(text=log.replace("E0102 ", f"{stop}E0102 ")).findings[0].details
+
+
+def test_an_all_reduce_of_one_number_is_no_barrier_if_its_stack_says_so():
+    log = "".join(lines_of("failed_as_rank_0_evaluated_for_too_long.log")).replace("#0 barrier", "#0 all_reduce")
+    assert faultbook.triage(text=re.sub(BAR, "", log)).findings[0].ranks == []
 
 
 def test_a_hang_in_nccls_start_may_be_a_wait_for_a_late_rank():
@@ -109,3 +136,14 @@ def test_a_hang_in_nccls_start_may_be_a_wait_for_a_late_rank():
 
 def test_a_bare_launch_failure_may_be_the_nan_check():
     assert any("TORCH_NCCL_NAN_CHECK" in text for text in offered(first("failed_under_nccls_nan_check.log")))
+
+
+def test_what_a_job_prints_as_it_is_ended_is_not_its_return_to_work():
+    shown = cli("triage", FOLDER / "failed_under_watch_as_a_rank_slept").stdout
+    assert "with no output since" in shown
+    assert "Output came again" not in shown
+
+
+def test_what_a_rank_saved_after_nccl_was_aborted_is_not_to_be_trusted():
+    notes = first("failed_in_its_last_step_and_said_that_it_had_finished.log").notes
+    assert any("Do not trust what it saved" in note for note in notes)

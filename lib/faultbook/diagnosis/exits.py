@@ -1,12 +1,11 @@
 """Decode the exit codes and signals that launchers report."""
 
-from collections.abc import Sequence
 from math import inf
 
 import msgspec
 
 from faultbook.inputs.clues import Clue
-from faultbook.records.diagnosis import Confidence, Event, Role
+from faultbook.records.diagnosis import Confidence, Role
 
 # Linux's numbers, whatever machine reads the log.
 _SIGNALS = {1: "HUP", 2: "INT", 3: "QUIT", 4: "ILL", 6: "ABRT", 7: "BUS", 8: "FPE", 9: "KILL", 11: "SEGV", 15: "TERM"}
@@ -125,17 +124,3 @@ def decoded(exits: list[Clue]) -> list[Clue]:
             changes = {"cause": cause, "role": role, "confidence": "possible", "summary": summary}
             clues.append(msgspec.structs.replace(clue, **changes))
     return clues
-
-
-def exited_before(events: Sequence[Event], complaint: Event) -> set[int]:
-    """The ranks that had reached Python's exit by then, and of which no error or failure is known."""
-    erred = {
-        event.rank for event in events if event.role == "cause" or "exitcode" in event.fields or "code" in event.fields
-    }
-    earlier = (
-        event.rank
-        for event in events
-        if event.signature == "peer.exiting" and event.source == complaint.source
-        if (event.line or 0) < (complaint.line or 0)
-    )
-    return {rank for rank in earlier if rank is not None} - erred - {complaint.rank}

@@ -11,7 +11,7 @@ from faultbook.diagnosis import exits, quiet_logs, tasks
 from faultbook.diagnosis.attempts import Attempt
 from faultbook.diagnosis.findings import described, warning
 from faultbook.diagnosis.launch_signs import dies, ends_the_job
-from faultbook.diagnosis.outcome.finishing import ran_on_aborted
+from faultbook.diagnosis.outcome.finishing import aborted_before
 from faultbook.diagnosis.outcome.severity import is_complaint
 from faultbook.diagnosis.ranking import WAITING, Suspect, SuspectKind, kind_of, ranked
 from faultbook.diagnosis.scene import Scene
@@ -70,7 +70,7 @@ def findings_of(scene: Scene, dumps: Sequence[Dump], printed: Sequence[Event]) -
     findings = findings + unplaced or [unexplained(signs, scene)]
     if findings[0].missing or (findings[0].cause == "unknown" and not scene.fates.finish):
         quiet_logs.add_last_line(findings[0], scene)
-    if (finish := scene.fates.finish) and ran_on_aborted(finish, scene.attempt):
+    if (finish := scene.fates.finish) and (finish.rank or 0) in aborted_before(finish, scene.attempt):
         findings[0].notes.append(_RAN_ON.format(line=finish.number))
     return findings
 

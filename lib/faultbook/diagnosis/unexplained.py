@@ -1,6 +1,6 @@
 """Write up a failure that no line explains: the rank to look at, and the lines that are worth reading."""
 
-from faultbook.diagnosis import exits, tasks
+from faultbook.diagnosis import departures, exits, tasks
 from faultbook.diagnosis.blame import about_launcher, about_lost_peers, name_culprits
 from faultbook.diagnosis.findings import frames_of, one_of_each
 from faultbook.diagnosis.outcome.severity import is_complaint
@@ -13,6 +13,7 @@ from faultbook.records.diagnosis import Evidence, Finding
 from faultbook.units import ranks_text
 
 _LAST_WORDS_LINES = 40  # a peer's traceback or a scheduler's report may stand between
+_EXITED_EARLY = "So it had exited with 0 before they were done, unless a second torchrun on this host ran it."
 
 
 def unexplained(signs: list[Clue], scene: Scene) -> Finding:
@@ -36,22 +37,23 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     left = tasks.left_quietly(scene.clues, victims, size) if lost_a_peer else []
     only_other = _only_rank_besides(victims, size) if lost_a_peer else []
     left_torchrun = bool(lost_a_peer) and _is_beyond_the_table(victims, scene)
-    exited = sorted(exits.exited_before(scene.clues, complaints[0]) - victims) if lost_a_peer else []
+    exited = departures.ended_well(scene.clues, complaints[0]) if lost_a_peer else {}
+    exiting = departures.just_exited(scene.clues, complaints[0]) if lost_a_peer else {}
     lacks = ""
     if in_cuda:
         silent, summary = in_cuda, "A CUDA call failed inside NCCL, and the log does not show why."
     elif complaints and not silent and all(_names_no_peer(clue) for clue in complaints):
         summary = _of_nccl(complaints)
     elif exited:
-        summary = (
-            f"The others lost {ranks_text(exited)}, which had left the program with no error before they were done."
-        )
+        summary = f"The others lost {ranks_text(exited)}, which had left the program before they were done."
     elif left:
         summary = f"The others lost {ranks_text(left)}. srun reports no failure there, so it may have exited with 0."
     elif left_torchrun:
         who = f"{ranks_text(only_other)}, which" if only_other else "a rank of this node that"
+        summary = f"The others lost {who} torchrun does not list as failed. {_EXITED_EARLY}"
+    elif exiting:
         summary = (
-            f"The others lost {who} torchrun does not list as failed. So it had exited with 0, before they were done."
+            f"The others lost a peer just after {ranks_text(exiting)} began to exit. No line here says why it did."
         )
     elif only_other:
         summary = f"Only {ranks_text(only_other)} does not report a lost peer. No line here says why it left."
@@ -68,17 +70,19 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
         summary = "The job was torn down, and the error that began it is not in this log."
     finding = scene.catalogue["unknown"].finding("possible", summary)
     if left_torchrun or exited:
-        finding = scene.catalogue["collective.absent_rank"].finding("likely", summary)
+        finding = scene.catalogue["collective.absent_rank"].finding("likely" if exited else "possible", summary)
     if lacks:
         finding.details["lacks"] = lacks
     finding.evidence = one_of_each([*silent[:1], *signs]) + [frame for clue in cut_off[:1] for frame in frames_of(clue)]
     if not cut_off:
         finding.evidence[1:1] = _last_words([clue for clue in signs if not silent or clue.source == silent[0].source])
+    finding.evidence[1:1] = [Evidence(line.source, line.line, line.text) for line in (exited or exiting).values()][:1]
+    finding.evidence = [line for line in finding.evidence if line.text.strip() != "Last error:"] or finding.evidence
     name_culprits(finding, silent, scene)
     if exited or left or left_torchrun:
-        finding.ranks, finding.details["left_with"] = exited or left or only_other, 0
-    elif only_other:
-        finding.ranks = only_other
+        finding.ranks, finding.details["left_with"] = sorted(exited) or left or only_other, 0
+    elif exiting or only_other:
+        finding.ranks = sorted(exiting) or only_other
     elif complaints and not finding.ranks:
         finding.notes += about_lost_peers(scene.clues)
     elif code := next((clue.fields["code"] for clue in silent if exits.is_plain_status(clue)), None):
@@ -107,11 +111,9 @@ def _only_rank_besides(victims: set[int], world_size: int) -> list[int]:
 
 
 def _is_beyond_the_table(victims: set[int], scene: Scene) -> bool:
-    """The lost peer was on this host, and torchrun's whole table has only ranks that lost it."""
-    rows = [clue for clue in scene.clues if clue.marks == "table_row"]
-    is_whole = any("root" in row.fields for row in rows)
+    """The lost peer was on this host, and torchrun lists only ranks that lost it."""
     was_local = any("peer_was" in clue.fields for clue in scene.clues)
-    return was_local and is_whole and {row.rank for row in rows} == victims
+    return was_local and departures.ranks_in_table(scene.clues) == victims
 
 
 def _names_no_peer(complaint: Clue) -> bool:

@@ -53,9 +53,9 @@ _IGNORED = re.compile(
     r"|Exception in thread \S+ \(\w*(?:monitor|gpu_(?:stat|usage|util))\w*\)"
     r"|compiled using NumPy 1\.x|some modules will need time to support NumPy"
     r"|Could not load bitsandbytes native library|bitsandbytes library load error"
-    r"|(?m:\.py:\d+: \w*Warning: .*:$)"  # the text of a warning
     r"|safe to ignore this error|This is expected if one of the workers has crashed"
 )
+_WARNING = re.compile(r"\.py:\d+: \w*Warning: .*:$")
 # These libraries report on training, and do none.
 _REPORTER = re.compile(r"[/\\](?:wandb[/\\]sdk|tensorboardX|tqdm|comet_ml|swanlab|mlflow)[/\\]")
 # A kernel prints what nobody caught in IPython's style, so a cell's frame in Python's own was printed by a handler.
@@ -273,6 +273,9 @@ def traced(place: LogPosition, raised: Raised) -> Raised | None:
         in_reporter = all(_REPORTER.search(line.body) or "threading.py" in line.body for _, line in raised.frames)
         raised.ignored |= in_reporter and any("Exception in thread" in line.body for _, line in [*before, *above])
     later = [line for _, line in islice(_own(place, place.after(64)), 8)]
+    # Python prints the line that warned below a warning's text.
+    if _WARNING.search(raised.intro.partition("\n")[0]) and any(line.body.startswith("  ") for line in later[:1]):
+        raised.ignored, raised.uncaught = True, False
     raised.sequel = _rest_of_message(place.line, raised, later[:2])
     if raised.name == "AssertionError" and not raised.message:
         raised.sequel = next((line.body.strip()[:200] for _, line in before[:2] if "  assert " in line.body), "")

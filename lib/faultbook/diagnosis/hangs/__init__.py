@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from faultbook.causes.catalogue import load_catalogue
-from faultbook.diagnosis.exits import exited_before
+from faultbook.diagnosis.departures import ended_well
 from faultbook.diagnosis.hangs import from_dumps, from_logs, report
 from faultbook.diagnosis.hangs.activity import LastWork, activity, went_on
 from faultbook.diagnosis.hangs.from_logs import named, number, quote, rank_list, rank_of, timeout_of
@@ -137,7 +137,8 @@ def _context(events: Sequence[Event], printed: Sequence[Event], facts: JobFacts,
         timed_out=bool(timeouts),
         alive=alive if exits else set(),
         killed={event.rank for event in ended if event.rank is not None and event.fields["exitcode"] == "-9"},
-        exited=exited_before(events, reports[0]) if reports else set(),
+        exited={rank: quote(line) for rank, line in ended_well(events, reports[0]).items()} if reports else {},
+        reduces=any("#0 all_reduce from" in line.text for line in printed),
         whole_log=bool(exits),
         other_failure=any(e.role == "cause" and e.kind != "hang" for e in events),
         on_gloo=bool(named(events, "gloo_timeout", "gloo_closure")),

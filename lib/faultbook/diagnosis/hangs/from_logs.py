@@ -125,7 +125,9 @@ def _lane(events: list[Event], order: int) -> Lane | None:
     stuck = min((seq for event in events if (seq := number(event, "seq")) is not None), default=None)
     counted = next((event for event in events if "enqueued" in event.fields), None)
     enqueued = max(_count(counted, "enqueued") or 0, 0) if counted else 0
-    if stuck is None and counted:
+    # A rank that was idle when the others gave up had not come, whatever it called once they were gone.
+    was_idle = counted is events[0] and "seq" not in events[0].fields and _count(events[0], "completed") == enqueued
+    if counted and (stuck is None or (was_idle and not timeouts)):
         finished = min(max(_count(counted, "completed") or 0, 0), enqueued)
         return Lane(last=enqueued, finished=finished)
     if stuck is None:

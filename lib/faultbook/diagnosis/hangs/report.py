@@ -11,6 +11,7 @@ from faultbook.causes.catalogue import load_catalogue
 from faultbook.classes.collectives import settings
 from faultbook.diagnosis import user_code
 from faultbook.diagnosis.hangs.verdicts import (
+    NEED_EVERY_RANK,
     Judgement,
     LogContext,
     Standoff,
@@ -40,6 +41,10 @@ from faultbook.units import capitalised, duration_text, ranks_text, rate_text, s
 Helps = Literal["yes", "no", "unknown"]
 
 _SLOWEST_LINK = 10e6  # bytes a second: a tenth of gigabit Ethernet
+_FROZEN = (
+    "NCCL passes data round a ring. When a rank freezes, its neighbour never finishes the call, and the others stop "
+    "in the next. The frozen rank's watchdog stands still too, so it reports nothing."
+)
 
 
 def _likewise(judgement: Judgement, here: set[int]) -> str:
@@ -116,19 +121,21 @@ def who(judgement: Judgement, context: LogContext) -> str:
 
 
 def has_exited(judgement: Judgement, context: LogContext) -> bool:
-    return judgement.verdict == "absent" and bool(context.exited.intersection(judgement.ranks))
+    return judgement.verdict == "absent" and not context.exited.keys().isdisjoint(judgement.ranks)
 
 
 def is_frozen(judgement: Judgement, context: LogContext) -> bool:
     is_silent = judgement.by_silence and bool(judgement.ranks and judgement.standoff.passed)
-    return is_silent and context.killed.issuperset(judgement.ranks)
+    call = judgement.standoff.call()
+    had_entered = call is not None and call.op in NEED_EVERY_RANK  # or no other rank could have finished it
+    return is_silent and had_entered and context.killed.issuperset(judgement.ranks)
 
 
 def doing(judgement: Judgement, context: LogContext, stacks: Sequence[CallStack]) -> str:
     """Empty if nothing here shows it. A traceback still may: see `user_code.add_to`."""
     standoff, activity = judgement.standoff, context.activity
     if has_exited(judgement, context):
-        return "Nothing: it had left the program, with no error."
+        return "Nothing: it had ended, and no launcher says that it failed."
     if is_frozen(judgement, context):
         return "Nothing: it froze within that call, and needed SIGKILL. It was stopped, or stuck in the kernel."
     odd = next((call for rank in judgement.ranks if (call := standoff.entered.get(rank))), None)
@@ -267,7 +274,8 @@ def _last_stack(dump: Dump) -> CallStack | None:
     issue, call = max(issues, key=lambda pair: pair[0].order, default=(None, ""))
     if not (issue and issue.frames):
         return None
-    return CallStack(dump.rank, f"its last call, {call}", list(issue.frames), at_fault=True, finished=True)
+    is_over = not any(transfer.issue is issue for transfer in dump.transfers)
+    return CallStack(dump.rank, f"its last call, {call}", list(issue.frames), at_fault=True, finished=is_over)
 
 
 def printed_stacks(judgement: Judgement, printed: Sequence[Event]) -> list[CallStack]:
@@ -378,7 +386,7 @@ def _lone_rank(judgement: Judgement, context: LogContext) -> str:
         return ""
     if 0 not in judgement.ranks:
         return judgement.verdict
-    return "awaited" if judgement.verdict == "absent" and is_like_a_barrier(judgement.standoff.call()) else ""
+    return "awaited" if judgement.verdict == "absent" and is_like_a_barrier(judgement.standoff.call(), context) else ""
 
 
 def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: HangInputs) -> Finding:
@@ -407,8 +415,14 @@ def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: Ha
         found.title, found.details["stuck_in"] = "A save that the other ranks never began", "saving"
     if has_exited(judgement, inputs.context):
         found.details["left_with"] = 0
+        found.evidence[1:1] = list(inputs.context.exited.values())[:1]
     elif lone := _lone_rank(judgement, inputs.context):
         found.details["lone_rank"] = lone
+    if is_frozen(judgement, inputs.context):
+        found.title, found.explanation, found.confirm = "A rank froze within a collective", _FROZEN, ""
+        found.fixes, found.futile = [fix for fix in found.fixes if fix.when.get("lone_rank") == "frozen"], []
+    if inputs.dumps:
+        found.fixes = [fix for fix in found.fixes if fix.id != "record-calls"]
     if judgement.verdict == "deadlock" and hang.op in ("send", "recv"):
         found.details["odd_call"] = hang.op
     if inputs.context.activity.skipped:
@@ -422,6 +436,7 @@ def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: Ha
         found.fixes.insert(0, Fix(text, "faultbook probe gpu"))
     if hang.suggested_timeout_s:
         found.fixes.insert(0, settings.timeout_fix(inputs.facts.get("framework"), hang.suggested_timeout_s))
+        found.fixes = [fix for fix in found.fixes if fix.id != "longer-timeout"]
         found.futile = [fix for fix in found.futile if fix.id != "no-longer-timeout"]
     elif not inputs.dumps and (judgement.by_silence or judgement.verdict in ("unclear", "stuck")):
         ahead = next((at for at, fix in enumerate(found.fixes) if fix.id == "prepare-first"), 1)

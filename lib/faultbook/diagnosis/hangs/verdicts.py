@@ -13,6 +13,8 @@ from faultbook.units import ranks_text
 
 Basis = Literal["dumps", "log", "report"]  # a report is a message that itself compares the ranks
 
+NEED_EVERY_RANK = ("all_reduce", "all_gather", "reduce_scatter")  # no rank finishes one before all have entered
+
 
 class Standoff(Struct, kw_only=True, eq=False):
     basis: Basis
@@ -118,7 +120,8 @@ class LogContext(Struct, kw_only=True):
     timed_out: bool = False  # the log reports a timeout, so the dumps are no snapshot of a healthy job
     alive: set[int] = set()  # outlived the timeout in a whole log: told to dump, or ended by the launcher
     killed: set[int] = set()  # needed SIGKILL, as a frozen process does
-    exited: set[int] = set()  # began an orderly exit before the first timeout
+    exited: dict[int, Evidence] = {}  # ended with status 0 before the first timeout
+    reduces: bool = False  # a stack shows that the call is an all_reduce of the program's own
     whole_log: bool = False  # it goes on to the launcher's report, so that a rank's silence is not a cut in the text
     other_failure: bool = False
     on_gloo: bool = False
@@ -199,9 +202,11 @@ def _out_of_step(standoff: Standoff, context: LogContext) -> Judgement | None:
     return judgement
 
 
-def is_like_a_barrier(call: Call | None) -> bool:
+def is_like_a_barrier(call: Call | None, context: LogContext) -> bool:
     """A log calls NCCL's barrier an all_reduce of one element."""
-    return call is not None and (call.op == "barrier" or (call.op, call.elements()) == ("all_reduce", 1))
+    if call is None or context.reduces:
+        return False
+    return call.op == "barrier" or (call.op, call.elements()) == ("all_reduce", 1)
 
 
 def _absence(root: Standoff, missing: set[int], waiting: Collection[int], context: LogContext) -> Judgement:
@@ -217,7 +222,7 @@ def _absence(root: Standoff, missing: set[int], waiting: Collection[int], contex
         judgement.ranks = missing
     elif (context.activity.task or context.activity.moving) and {0} in (entered, missing):  # such work is rank 0's
         judgement.verdict, judgement.ranks = "alone" if 0 in entered else "absent", [0]
-    elif missing == {0} and is_like_a_barrier(root.call()):  # that is how a rank waits for rank 0's own work
+    elif missing == {0} and is_like_a_barrier(root.call(), context):  # that is how a rank waits for rank 0's own work
         judgement.ranks = missing
         return judgement
     if judgement.verdict == "alone" and unknown >= behind - len(entered):
@@ -240,8 +245,6 @@ def _suspects_by_silence(
     """The verdict, the ranks at fault, and whether anything but silence supports it."""
     if context.filtered and root.basis == "log":
         return "unclear", (), True
-    if gone := silent & context.exited:
-        return "absent", gone, True
     entered, activity = root.entered.keys(), context.activity
     worker = activity.rank or 0  # progress and checkpoints are rank 0's, unless the line says otherwise
     few, outlived = len(silent) < len(entered), silent <= context.alive
@@ -249,6 +252,8 @@ def _suspects_by_silence(
         return "absent", [worker], activity.moving or len(silent) == 1
     if activity.task and entered == {worker} and (context.whole_log or activity.task in ("saving", "uploading")):
         return "alone", entered, context.whole_log
+    if gone := silent & context.exited.keys():
+        return ("absent", gone, True) if len(silent) <= len(entered) else ("alone", entered, True)
     if outlived and (few or (root.routine and len(silent) == len(entered))):
         return "absent", silent, True
     if outlived and len(entered) == 1:
@@ -292,10 +297,27 @@ def _nobody_missing(root: Standoff, silent: set[int], context: LogContext) -> Ju
     return judgement
 
 
+def _or_the_idle(judgement: Judgement, waiting: Collection[int], context: LogContext) -> Judgement:
+    """A log does not list a subgroup's members. But nearly all ranks may wait in some group, and one in none."""
+    idle = context.alive.difference(waiting)
+    if judgement.verdict != "unclear" or context.filtered or not 0 < 3 * len(idle) <= len(waiting):
+        return judgement
+    root = judgement.standoff
+    return Judgement(
+        verdict="absent",
+        confidence="possible",
+        standoff=root,
+        ranks=idle,
+        entered=root.entered,
+        missing=idle,
+        by_silence=True,
+    )
+
+
 def _all_took_part(standoff: Standoff) -> bool:
     """Whether a rank that finished vouches for those whose dump is lost. A broadcast's root does not."""
     call = standoff.call()
-    return standoff.basis == "dumps" and call is not None and call.op in ("all_reduce", "all_gather", "reduce_scatter")
+    return standoff.basis == "dumps" and call is not None and call.op in NEED_EVERY_RANK
 
 
 def finished_by_few(standoff: Standoff) -> bool:
@@ -394,7 +416,7 @@ def judge(standoffs: Sequence[Standoff], context: LogContext) -> Judgement | Non
         return stuck
     if ends := [standoff for standoff in live if not _elsewhere(standoff, held)]:
         root = max(ends, key=lambda standoff: (bool(standoff.passed or standoff.late), len(standoff.entered)))
-        return _nobody_missing(root, root.silent, context)
+        return _or_the_idle(_nobody_missing(root, root.silent, context), held, context)
     if unheard := [standoff for standoff in live if standoff.silent - held.keys()]:
         root = max(unheard, key=lambda standoff: len(standoff.entered))
         return _nobody_missing(root, root.silent - held.keys(), context)

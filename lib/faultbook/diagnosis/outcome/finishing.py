@@ -93,17 +93,31 @@ def after_the_work(errors: Sequence[Clue], finishes: dict[str, Clue], attempt: A
         explained = any(clue.raised and clue.fatal and clue.kind != "launcher" for clue in own)
         has_ended = all(clue.fields.get("between") == "commands" for clue in own)  # or the shell would still wait
         is_soon = has_ended or first - finishes[source].last_line <= EXIT_LINES
-        at_work = _had_begun_more(finishes[source], own, first, attempt) or ran_on_aborted(finishes[source], attempt)
+        finish = finishes[source]
+        at_work = (
+            _had_begun_more(finish, own, first, attempt)
+            or aborted_before(finish, attempt)
+            or _left_another_at_work(finish, own, attempt)
+        )
         if is_soon and not at_work and all(_fits_an_exit(clue, explained) for clue in _without_echoes(own)):
             found |= set(map(id, own))
     return found
 
 
-def ran_on_aborted(finish: Clue, attempt: Attempt) -> bool:
-    """NCCL's watchdog ends a failed call before it ends the rank, which meanwhile runs on with wrong numbers."""
+def aborted_before(finish: Clue, attempt: Attempt) -> set[int | None]:
+    """The ranks whose call had failed. NCCL's watchdog ends it some time before the rank, which runs on meanwhile."""
     own = [clue for clue in attempt.clues if clue.source == finish.source]
-    failed = any(clue.signature == "collective.counters" and clue.number < finish.number for clue in own)
-    return failed and any("aborted_by" in clue.fields and clue.number > finish.number for clue in own)
+    if not any("aborted_by" in clue.fields and clue.number > finish.number for clue in own):
+        return set()
+    return {clue.rank for clue in own if clue.signature == "collective.counters" and clue.number < finish.number}
+
+
+def _left_another_at_work(finish: Clue, errors: list[Clue], attempt: Attempt) -> bool:
+    """One rank alone said that it was done, and another then died in a collective that was no barrier."""
+    later = (clue for clue in attempt.clues if clue.source == finish.source and clue.number > finish.number)
+    failed = {clue.rank for clue in later if clue.signature == "collective.failed_with_data"}
+    died = {clue.rank for clue in errors if exits.is_exit(clue)}
+    return finish.count == 1 and bool(failed & died - {None, finish.rank or 0})
 
 
 def _had_begun_more(finish: Clue, errors: list[Clue], first: int, attempt: Attempt) -> bool:
