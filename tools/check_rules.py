@@ -6,8 +6,8 @@ A rule is an operand of `and` or `or`, an `if`, or a comprehension's filter, unl
 is switched off in turn, in this process only.
 
 A log needs the rule if triage then raises, or if its answer changes: the outcome, the launches, the warnings, or the
-first finding's cause, ranks, hosts or fixes. The logs are the consoles of tests/data and those of each FOLDER, in which a
-subfolder is one job. --verbose names the log that needs each rule.
+first finding's cause, ranks, hosts or fixes. The logs are the consoles of tests/data and those of each FOLDER, in
+which a subfolder is one job. --verbose names the log that needs each rule.
 """
 
 import argparse

@@ -147,3 +147,14 @@ def test_what_a_job_prints_as_it_is_ended_is_not_its_return_to_work():
 def test_what_a_rank_saved_after_nccl_was_aborted_is_not_to_be_trusted():
     notes = first("failed_in_its_last_step_and_said_that_it_had_finished.log").notes
     assert any("Do not trust what it saved" in note for note in notes)
+
+
+def test_what_one_rank_finished_alone_is_not_the_job():
+    diagnosis = faultbook.triage(FOLDER / "failed_as_rank_0_alone_stopped_the_trainer.log")
+    assert "let all stop early together" in offered(diagnosis.findings[0])[0]
+
+
+def test_a_collective_that_fails_as_every_rank_exits_is_a_warning():
+    log = "".join(lines_of("failed_as_rank_0_alone_stopped_the_trainer.log"))
+    finished_too = re.sub(r"\{'train_runtime.*\n", lambda line: line[0] * 2, log)
+    assert faultbook.triage(text=finished_too).outcome == "finished"

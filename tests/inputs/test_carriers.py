@@ -10,7 +10,7 @@ import pytest
 from logs import FULL_DISK, OOM, best, raised, steps, traceback
 from support import ROOT
 
-CONSOLES = sorted((ROOT / "tests/data/consoles").glob("*.log"))
+CONSOLES = sorted((ROOT / "tests/data").glob("*consoles/*.log"))
 CARRIERS = {
     "kubectl --timestamps": "2026-03-01T10:00:00.123456789Z ",
     "CRI": "2026-03-01T10:00:00.123456789+01:00 stderr F ",

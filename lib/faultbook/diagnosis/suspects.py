@@ -339,7 +339,7 @@ def _wrappers(clues: list[Clue]) -> set[int]:
     """The `id` of each ordinary exception that adds nothing to the error next to it."""
     streams: dict[object, list[Clue]] = defaultdict(list)
     for clue in clues:
-        if clue.role not in ("fact", "harmless") and (clue.raised or clue.time is None):
+        if clue.role not in ("fact", "harmless") and (clue.raised or clue.time in (None, clue.arrived)):
             streams[clue.source, None if clue.inherited else clue.rank].append(clue)
     found = set()
     for stream in streams.values():

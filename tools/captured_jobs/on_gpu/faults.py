@@ -95,22 +95,6 @@ def reduce_in(group):
     return values.sum().item()
 
 
-def make_grid():
-    """Four ranks, each in a row and in a column, as under tensor and data parallelism."""
-    for members in ([0, 1], [2, 3], [0, 2], [1, 3]):
-        group = dist.new_group(members, timeout=timedelta(seconds=25))
-        if dist.get_rank() in members:
-            held.append(group)
-    reduce_in_grid()
-
-
-def reduce_in_grid():
-    values = ones(1024)
-    for group in held:
-        dist.all_reduce(values, group=group)
-    return values.sum().item()
-
-
 def dump():
     with open(f"logs/rank_{dist.get_rank()}", "wb") as file:
         file.write(torch._C._distributed_c10d._dump_nccl_trace())
