@@ -158,3 +158,22 @@ def test_a_collective_that_fails_as_every_rank_exits_is_a_warning():
     log = "".join(lines_of("failed_as_rank_0_alone_stopped_the_trainer.log"))
     finished_too = re.sub(r"\{'train_runtime.*\n", lambda line: line[0] * 2, log)
     assert faultbook.triage(text=finished_too).outcome == "finished"
+
+
+def without(words, name):
+    return "".join(line for line in lines_of(name) if words not in line)
+
+
+def test_a_gap_in_torchruns_table_proves_nothing_in_a_paste_without_its_signals():
+    log = without("closing signal", "failed_as_the_middle_rank_stopped_early.log")
+    assert "left_with" not in faultbook.triage(text=log).findings[0].details
+
+
+def test_a_rank_between_two_calls_is_not_absent_if_nobody_timed_out():
+    log = without("caught collective operation timeout", "failed_as_a_rank_got_its_lock_once_the_other_had_died.log")
+    assert all(finding.cause != "collective.absent_rank" for finding in faultbook.triage(text=log).findings)
+
+
+def test_several_ranks_that_wait_in_no_group_may_only_have_been_ended_early():
+    log = without("[rank1]", "failed_as_one_rank_of_a_grid_waited_for_a_file.log")
+    assert faultbook.triage(text=log).findings[0].ranks == []

@@ -37,11 +37,12 @@ def ended_well(events: Sequence[Event], complaint: Event) -> dict[int, Event]:
     """The ranks that had left by then and that torchrun does not list as failed, each with a line that shows it."""
     rows = _table(events)
     listed, heard = {row.rank for row in rows}, {event.rank for event in events}
-    # A node's ranks are numbered without a gap.
+    # A node's ranks are numbered without a gap. A paste that has none of torchrun's signals may have lost them.
+    shows_signals = any(event.signature == "launcher.closing" for event in events)
     gaps = {
         rank: row
         for row in rows
-        if row.rank is not None and row.local_rank and len(rows) > 1
+        if row.rank is not None and row.local_rank and shows_signals
         for rank in range(max(row.rank - row.local_rank, 0), row.rank)
         if rank not in heard
     }

@@ -91,7 +91,7 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     if not silent and stages == {(0, "saving")} and any(clue.surely_finishes for clue in scene.clues):
         finding.details["stuck_in"] = "saving"
     finding.notes += about_launcher(finding, scene)
-    if finding.cause == "unknown":
+    if not exited:
         finding.notes.append(
             "Read the lines just before the first one quoted, and the same moment in other nodes' logs."
         )

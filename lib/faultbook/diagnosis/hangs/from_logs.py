@@ -119,15 +119,15 @@ def _separated(events: list[Event]) -> list[list[Event]]:
     return list(parts.values())
 
 
-def _lane(events: list[Event], order: int) -> Lane | None:
-    """What one rank's lines say of one group."""
+def _lane(events: list[Event], order: int, timed_out: bool) -> Lane | None:
+    """What one rank's lines say of one group. `timed_out` says that any of its ranks did."""
     timeouts = named(events, "watchdog", "blocking_wait")
     stuck = min((seq for event in events if (seq := number(event, "seq")) is not None), default=None)
     counted = next((event for event in events if "enqueued" in event.fields), None)
     enqueued = max(_count(counted, "enqueued") or 0, 0) if counted else 0
     # A rank that was idle when the others gave up had not come, whatever it called once they were gone.
     was_idle = counted is events[0] and "seq" not in events[0].fields and _count(events[0], "completed") == enqueued
-    if counted and (stuck is None or (was_idle and not timeouts)):
+    if counted and (stuck is None or (was_idle and timed_out and not timeouts)):
         finished = min(max(_count(counted, "completed") or 0, 0), enqueued)
         return Lane(last=enqueued, finished=finished)
     if stuck is None:
@@ -146,7 +146,8 @@ def _of_transfers(timeouts: list[Event]) -> Standoff:
 
 
 def _of_collective(by_rank: dict[int, list[Event]], timeouts: list[Event], orders: dict[int, int]) -> Standoff | None:
-    lanes = {rank: lane for rank, lines in by_rank.items() if (lane := _lane(lines, orders[id(lines[0])]))}
+    found = {rank: _lane(lines, orders[id(lines[0])], bool(timeouts)) for rank, lines in by_rank.items()}
+    lanes = {rank: lane for rank, lane in found.items() if lane}
     seq = first_unfinished(lanes)
     if seq is None and not timeouts:
         return None

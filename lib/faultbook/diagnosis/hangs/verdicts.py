@@ -13,6 +13,7 @@ from faultbook.units import ranks_text
 
 Basis = Literal["dumps", "log", "report"]  # a report is a message that itself compares the ranks
 
+_GROUPS_A_RANK = 3  # tensor, data and pipeline
 NEED_EVERY_RANK = ("all_reduce", "all_gather", "reduce_scatter")  # no rank finishes one before all have entered
 
 
@@ -297,10 +298,19 @@ def _nobody_missing(root: Standoff, silent: set[int], context: LogContext) -> Ju
     return judgement
 
 
-def _or_the_idle(judgement: Judgement, waiting: Collection[int], context: LogContext) -> Judgement:
-    """A log does not list a subgroup's members. But nearly all ranks may wait in some group, and one in none."""
-    idle = context.alive.difference(waiting)
-    if judgement.verdict != "unclear" or context.filtered or not 0 < 3 * len(idle) <= len(waiting):
+def _or_the_idle(judgement: Judgement, live: Sequence[Standoff], context: LogContext) -> Judgement:
+    """A log does not list a subgroup's members. But every rank but one may wait in some group.
+
+    More lone waiters than one rank has groups wait for another node.
+    """
+    waiting = {rank for standoff in live for rank in standoff.entered}
+    idle, lone = context.alive - waiting, sum(len(standoff.entered) == 1 for standoff in live)
+    if (
+        judgement.verdict != "unclear"
+        or context.filtered
+        or len(idle) != 1
+        or not lone <= _GROUPS_A_RANK <= len(waiting)
+    ):
         return judgement
     root = judgement.standoff
     return Judgement(
@@ -416,7 +426,7 @@ def judge(standoffs: Sequence[Standoff], context: LogContext) -> Judgement | Non
         return stuck
     if ends := [standoff for standoff in live if not _elsewhere(standoff, held)]:
         root = max(ends, key=lambda standoff: (bool(standoff.passed or standoff.late), len(standoff.entered)))
-        return _or_the_idle(_nobody_missing(root, root.silent, context), held, context)
+        return _or_the_idle(_nobody_missing(root, root.silent, context), live, context)
     if unheard := [standoff for standoff in live if standoff.silent - held.keys()]:
         root = max(unheard, key=lambda standoff: len(standoff.entered))
         return _nobody_missing(root, root.silent - held.keys(), context)
