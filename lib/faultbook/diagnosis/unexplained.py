@@ -1,5 +1,7 @@
 """Write up a failure that no line explains: the rank to look at, and the lines that are worth reading."""
 
+from msgspec import Struct
+
 from faultbook.diagnosis import departures, exits, tasks
 from faultbook.diagnosis.blame import about_launcher, about_lost_peers, name_culprits
 from faultbook.diagnosis.findings import frames_of, one_of_each
@@ -9,11 +11,19 @@ from faultbook.inputs.clues import Clue
 from faultbook.inputs.lines import Line
 from faultbook.inputs.matching import reads_like_error
 from faultbook.inputs.meaning import CUT_OFF
-from faultbook.records.diagnosis import Evidence, Finding
+from faultbook.records.diagnosis import Confidence, Event, Evidence, Finding
 from faultbook.units import ranks_text
 
 _LAST_WORDS_LINES = 40  # a peer's traceback or a scheduler's report may stand between
 _EXITED_EARLY = "So it had exited with 0 before they were done, unless a second torchrun on this host ran it."
+
+
+class _Gone(Struct):
+    ranks: list[int]
+    summary: str
+    line: Event | None = None  # that shows it
+    with_0: bool = False  # its status, as far as the launcher shows
+    absent: Confidence | None = None  # how surely its leaving is the cause, and not the result of another
 
 
 def unexplained(signs: list[Clue], scene: Scene) -> Finding:
@@ -33,30 +43,14 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     if complaints and (first := [clue for clue in scene.first_exits(complaints[0].source) if clue in silent]):
         silent = ended = first
     lost_a_peer = victims and not (silent or in_cuda or all(map(_names_no_peer, complaints)))
-    size = scene.facts.get("world_size", 0)
-    left = tasks.left_quietly(scene.clues, victims, size) if lost_a_peer else []
-    only_other = _only_rank_besides(victims, size) if lost_a_peer else []
-    left_torchrun = bool(lost_a_peer) and _is_beyond_the_table(victims, scene)
-    exited = departures.ended_well(scene.clues, complaints[0]) if lost_a_peer else {}
-    exiting = departures.just_exited(scene.clues, complaints[0]) if lost_a_peer else {}
+    gone = _lost_rank(complaints[0], victims, scene) if lost_a_peer else None
     lacks = ""
     if in_cuda:
         silent, summary = in_cuda, "A CUDA call failed inside NCCL, and the log does not show why."
     elif complaints and not silent and all(_names_no_peer(clue) for clue in complaints):
         summary = _of_nccl(complaints)
-    elif exited:
-        summary = f"The others lost {ranks_text(exited)}, which had left the program before they were done."
-    elif left:
-        summary = f"The others lost {ranks_text(left)}. srun reports no failure there, so it may have exited with 0."
-    elif left_torchrun:
-        who = f"{ranks_text(only_other)}, which" if only_other else "a rank of this node that"
-        summary = f"The others lost {who} torchrun does not list as failed. {_EXITED_EARLY}"
-    elif exiting:
-        summary = (
-            f"The others lost a peer just after {ranks_text(exiting)} began to exit. No line here says why it did."
-        )
-    elif only_other:
-        summary = f"Only {ranks_text(only_other)} does not report a lost peer. No line here says why it left."
+    elif gone:
+        summary = gone.summary
     elif complaints and not silent:
         summary = "These lines report an error that began elsewhere. No line here says why a peer failed or left early."
     elif cut_off and not any(exits.is_exit(clue) for clue in ended):
@@ -69,20 +63,20 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     else:
         summary = "The job was torn down, and the error that began it is not in this log."
     finding = scene.catalogue["unknown"].finding("possible", summary)
-    if left_torchrun or exited:
-        finding = scene.catalogue["collective.absent_rank"].finding("likely" if exited else "possible", summary)
+    if gone and gone.absent:
+        finding = scene.catalogue["collective.absent_rank"].finding(gone.absent, summary)
     if lacks:
         finding.details["lacks"] = lacks
     finding.evidence = one_of_each([*silent[:1], *signs]) + [frame for clue in cut_off[:1] for frame in frames_of(clue)]
     if not cut_off:
         finding.evidence[1:1] = _last_words([clue for clue in signs if not silent or clue.source == silent[0].source])
-    finding.evidence[1:1] = [Evidence(line.source, line.line, line.text) for line in (exited or exiting).values()][:1]
+    if gone and gone.line:
+        finding.evidence.insert(1, Evidence(gone.line.source, gone.line.line, gone.line.text))
     finding.evidence = [line for line in finding.evidence if line.text.strip() != "Last error:"] or finding.evidence
     name_culprits(finding, silent, scene)
-    if exited or left or left_torchrun:
-        finding.ranks, finding.details["left_with"] = sorted(exited) or left or only_other, 0
-    elif exiting or only_other:
-        finding.ranks = sorted(exiting) or only_other
+    if gone:
+        finding.ranks = gone.ranks
+        finding.details |= {"left_with": 0} if gone.with_0 else {}
     elif complaints and not finding.ranks:
         finding.notes += about_lost_peers(scene.clues)
     elif code := next((clue.fields["code"] for clue in silent if exits.is_plain_status(clue)), None):
@@ -91,11 +85,34 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     if not silent and stages == {(0, "saving")} and any(clue.surely_finishes for clue in scene.clues):
         finding.details["stuck_in"] = "saving"
     finding.notes += about_launcher(finding, scene)
-    if not exited:
+    if finding.confidence == "possible":
         finding.notes.append(
             "Read the lines just before the first one quoted, and the same moment in other nodes' logs."
         )
     return finding
+
+
+def _lost_rank(complaint: Clue, victims: set[int], scene: Scene) -> _Gone | None:
+    """The peer that the victims lost, by the best sign that the log has."""
+    size = scene.facts.get("world_size", 0)
+    only_other = _only_rank_besides(victims, size)
+    if ended := departures.ended_well(scene.clues, complaint):
+        summary = f"The others lost {ranks_text(ended)}, which had left the program before they were done."
+        return _Gone(sorted(ended), summary, line=ended[min(ended)], with_0=True, absent="likely")
+    if left := tasks.left_quietly(scene.clues, victims, size):
+        summary = f"The others lost {ranks_text(left)}. srun reports no failure there, so it may have exited with 0."
+        return _Gone(left, summary, with_0=True)
+    if _is_beyond_the_table(victims, scene):
+        who = f"{ranks_text(only_other)}, which" if only_other else "a rank of this node that"
+        summary = f"The others lost {who} torchrun does not list as failed. {_EXITED_EARLY}"
+        return _Gone(only_other, summary, with_0=True, absent="possible")
+    if exiting := departures.just_exited(scene.clues, complaint):
+        summary = f"The others lost a peer just after {ranks_text(exiting)} began to exit. No line here says why."
+        return _Gone(sorted(exiting), summary, line=exiting[min(exiting)])
+    if only_other:
+        summary = f"Only {ranks_text(only_other)} does not report a lost peer. No line here says why it left."
+        return _Gone(only_other, summary)
+    return None
 
 
 def _of_nccl(errors: list[Clue]) -> str:

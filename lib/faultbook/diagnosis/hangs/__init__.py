@@ -1,7 +1,8 @@
 """Explain a hang from logs, from Flight Recorder dumps, or from both.
 
 The `from_*` modules reduce each kind of evidence to standoffs, `verdicts` finds the one at the root and the ranks
-at fault, and `report` writes the finding. Messages that state their finding outright are handled here.
+at fault, `answers` puts that in words, and `report` writes the finding. Messages that state their finding outright
+are handled here.
 """
 
 import re
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from faultbook.causes.catalogue import load_catalogue
 from faultbook.diagnosis.departures import ended_well
-from faultbook.diagnosis.hangs import from_dumps, from_logs, report
+from faultbook.diagnosis.hangs import answers, from_dumps, from_logs, report
 from faultbook.diagnosis.hangs.activity import LastWork, activity, went_on
 from faultbook.diagnosis.hangs.from_logs import named, number, quote, rank_list, rank_of, timeout_of
 from faultbook.diagnosis.hangs.verdicts import LogContext, Standoff, differ, judge, mismatch, stuck_ranks
@@ -168,7 +169,7 @@ def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> li
         recorded = [standoff for standoff in recorded if differ(standoff.entered.values())]
     by_dumps, by_log = judge(recorded, context), judge(logged, context)
     if by_log and by_log.standoff.basis == "log" and not context.timed_out:  # counters are printed after any NCCL error
-        by_log.confidence = "likely" if report.has_exited(by_log, context) else "possible"
+        by_log.confidence = "likely" if answers.has_exited(by_log, context) else "possible"
         only_an_error = by_log.verdict != "absent" and _has_nccl_error(events)
         by_log = None if context.other_failure or only_an_error else by_log
     findings = []
@@ -177,7 +178,7 @@ def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> li
     if by_dumps and not (proved_by_log and (by_dumps.by_silence or by_dumps.verdict == "unclear")):
         findings.append(report.hang_finding(by_dumps, recorded, inputs))
         findings[0].evidence += report.evidence(by_log)[:2] if by_log else []
-        is_separate = by_dumps.verdict == "absent" and not report.is_frozen(by_dumps, context)
+        is_separate = by_dumps.verdict == "absent" and not answers.is_frozen(by_dumps, context)
         if is_separate and (stuck := stuck_ranks(recorded, context)):  # a second fault
             findings.append(report.hang_finding(stuck, recorded, inputs))
     elif by_log:

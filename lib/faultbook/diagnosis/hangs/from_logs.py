@@ -65,11 +65,8 @@ def _count(event: Event, field: str) -> int | None:
 def _call(event: Event) -> Call | None:
     if "timeout_ms" not in event.fields:  # it comes last, so the line was cut, and its call would seem to differ
         return None
-    op, given, filled = (
-        op_name(event.fields.get("op", "collective")),
-        _count(event, "numel_in"),
-        _count(event, "numel_out"),
-    )
+    op = op_name(event.fields.get("op", "collective"))
+    given, filled = _count(event, "numel_in"), _count(event, "numel_out")
     if op == "coalesced" and given and filled and given != filled and max(given, filled) % min(given, filled) == 0:
         op = "all_gather" if given < filled else "reduce_scatter"  # DTensor's. A batch of transfers has no sizes
     return Call(op, given, filled)

@@ -298,6 +298,18 @@ def _nobody_missing(root: Standoff, silent: set[int], context: LogContext) -> Ju
     return judgement
 
 
+def _absent_by_silence(standoff: Standoff, ranks: set[int], confidence: Confidence) -> Judgement:
+    return Judgement(
+        verdict="absent",
+        confidence=confidence,
+        standoff=standoff,
+        ranks=ranks,
+        entered=standoff.entered.keys() | standoff.passed,
+        missing=ranks,
+        by_silence=True,
+    )
+
+
 def _or_the_idle(judgement: Judgement, live: Sequence[Standoff], context: LogContext) -> Judgement:
     """A log does not list a subgroup's members. But every rank but one may wait in some group.
 
@@ -312,16 +324,7 @@ def _or_the_idle(judgement: Judgement, live: Sequence[Standoff], context: LogCon
         or not lone <= _GROUPS_A_RANK <= len(waiting)
     ):
         return judgement
-    root = judgement.standoff
-    return Judgement(
-        verdict="absent",
-        confidence="possible",
-        standoff=root,
-        ranks=idle,
-        entered=root.entered,
-        missing=idle,
-        by_silence=True,
-    )
+    return _absent_by_silence(judgement.standoff, idle, "possible")
 
 
 def _all_took_part(standoff: Standoff) -> bool:
@@ -366,16 +369,7 @@ def _frozen(standoff: Standoff, context: LogContext) -> Judgement | None:
         standoff.passed and standoff.silent and standoff.silent <= context.killed and len(standoff.silent) < len(heard)
     ):
         return None
-    ranks = standoff.silent
-    return Judgement(
-        verdict="absent",
-        confidence="likely",
-        standoff=standoff,
-        ranks=ranks,
-        entered=heard,
-        missing=ranks,
-        by_silence=True,
-    )
+    return _absent_by_silence(standoff, standoff.silent, "likely")
 
 
 def _deadlock(standoffs: Sequence[Standoff], held: dict[int, list[Standoff]]) -> Judgement:
