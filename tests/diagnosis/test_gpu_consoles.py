@@ -71,6 +71,7 @@ def test_the_last_call_of_a_healthy_job_is_finished_before_the_watchdog_has_seen
 def test_a_frozen_rank_is_named_and_not_the_neighbour_that_it_held_up():
     finding = first("failed_as_a_rank_was_stopped/job.log")
     assert (finding.ranks, finding.confidence) == ([1], "likely")
+    assert finding.summary == "Rank 1 fell silent in all_reduce #10, which rank 0 finished and rank 2 did not."
     assert len(faultbook.triage(FOLDER / "failed_as_a_rank_was_stopped").findings) == 1
     by_dumps = faultbook.triage(*dumps("failed_as_a_rank_was_stopped")).findings[0]
     assert any("rank 1 too, which left no dump" in note for note in by_dumps.notes)

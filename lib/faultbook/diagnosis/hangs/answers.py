@@ -38,6 +38,9 @@ def summary(judgement: Judgement, context: LogContext) -> str:
     match judgement.verdict:
         case "absent" if has_exited(judgement, context):
             return f"{entered} waited{waited} in {place} for {missing}, which had left the program."
+        case "absent" if is_frozen(judgement, context):
+            stuck, passed = ranks_text(standoff.entered), ranks_text(standoff.passed)
+            return f"{subject(judgement.missing)} fell silent in {place}, which {passed} finished and {stuck} did not."
         case "absent" | "alone" if judgement.by_silence:
             word = "no dump" if standoff.basis == "dumps" else "no timeout"
             waiting = f"Only {ranks_text(judgement.entered)}" if judgement.verdict == "alone" else entered
