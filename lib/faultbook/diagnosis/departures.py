@@ -3,53 +3,54 @@
 from collections.abc import Sequence
 
 from faultbook.inputs.clues import Clue
-from faultbook.records.diagnosis import Event
 
 _SOON_S = 60  # a peer's loss is noticed within this
 
 
-def _table(events: Sequence[Event]) -> list[Clue]:
-    """torchrun's rows, if it would have listed every worker that was left.
+def _stopped_pids(clues: Sequence[Clue]) -> set[str | None]:
+    return {clue.fields.get("pid") for clue in clues if clue.signature == "launcher.closing"}
 
-    It leaves out one that it stopped, if that exited with 0, and before 2.10 all that it stopped.
+
+def whole_table(clues: Sequence[Clue]) -> list[Clue]:
+    """The rows of torchrun's table of failures, or none unless it lists every worker that torchrun stopped.
+
+    It leaves out a stopped worker that exited with 0, and before 2.10 every stopped worker.
     """
-    rows = [event for event in events if isinstance(event, Clue) and event.marks == "table_row"]
-    stopped = {event.fields.get("pid") for event in events if event.signature == "launcher.closing"}
-    is_whole = any("root" in row.fields for row in rows) and stopped <= {row.fields.get("pid") for row in rows}
-    return rows if is_whole else []
+    rows = [clue for clue in clues if clue.marks == "table_row"]
+    lists_the_stopped = _stopped_pids(clues) <= {row.fields.get("pid") for row in rows}
+    return rows if lists_the_stopped and any("root" in row.fields for row in rows) else []
 
 
-def ranks_in_table(events: Sequence[Event]) -> set[int | None]:
-    return {row.rank for row in _table(events)}
-
-
-def _exiting(events: Sequence[Event], complaint: Event) -> dict[int, Event]:
-    """By rank, torch's warning at exit, where that is its last line. Of a node's ranks only the first warns."""
-    last = {event.rank: event for event in events if event.source == complaint.source}
+def _exit_warnings(clues: Sequence[Clue], complaint: Clue) -> dict[int, Clue]:
+    """By rank, torch's warning at exit, where that is the rank's last line and precedes the complaint."""
+    last = {clue.rank: clue for clue in clues if clue.source == complaint.source}
     return {
-        rank: event
-        for rank, event in last.items()
-        if rank is not None and event.signature == "peer.exiting" and (event.line or 0) < (complaint.line or 0)
+        rank: clue
+        for rank, clue in last.items()
+        if rank is not None and clue.signature == "peer.exiting" and clue.number < complaint.number
     }
 
 
-def ended_well(events: Sequence[Event], complaint: Event) -> dict[int, Event]:
+def left_unlisted(clues: Sequence[Clue], complaint: Clue) -> dict[int, Clue]:
     """The ranks that had left by then and that torchrun does not list as failed, each with a line that shows it."""
-    rows = _table(events)
-    listed, heard = {row.rank for row in rows}, {event.rank for event in events}
-    # A node's ranks are numbered without a gap. A paste that has none of torchrun's signals may have lost them.
-    shows_signals = any(event.signature == "launcher.closing" for event in events)
+    if not (rows := whole_table(clues)):
+        return {}
+    listed, heard = {row.rank for row in rows}, {clue.rank for clue in clues}
+    warned = {rank: line for rank, line in _exit_warnings(clues, complaint).items() if rank not in listed}
+    if not _stopped_pids(clues):  # a paste may have lost those lines, and then a gap proves nothing
+        return warned
+    # A node's ranks are numbered in a row, so one that is missing below a listed rank was on that node too.
     gaps = {
         rank: row
         for row in rows
-        if row.rank is not None and row.local_rank and shows_signals
+        if row.rank is not None and row.local_rank
         for rank in range(max(row.rank - row.local_rank, 0), row.rank)
         if rank not in heard
     }
-    return gaps | {rank: line for rank, line in _exiting(events, complaint).items() if rows and rank not in listed}
+    return gaps | warned
 
 
-def just_exited(events: Sequence[Event], complaint: Event) -> dict[int, Event]:
-    """The ranks that began to exit just before it, with any status."""
-    found = _exiting(events, complaint).items()
+def just_exited(clues: Sequence[Clue], complaint: Clue) -> dict[int, Clue]:
+    """The ranks that began to exit just before the complaint, with any status."""
+    found = _exit_warnings(clues, complaint).items()
     return {rank: line for rank, line in found if line.time and 0 <= (complaint.time or 0) - line.time <= _SOON_S}

@@ -11,19 +11,19 @@ from faultbook.inputs.clues import Clue
 from faultbook.inputs.lines import Line
 from faultbook.inputs.matching import reads_like_error
 from faultbook.inputs.meaning import CUT_OFF
-from faultbook.records.diagnosis import Confidence, Event, Evidence, Finding
+from faultbook.records.diagnosis import Confidence, Evidence, Finding
 from faultbook.units import ranks_text
 
 _LAST_WORDS_LINES = 40  # a peer's traceback or a scheduler's report may stand between
 _EXITED_EARLY = "So it had exited with 0 before they were done, unless a second torchrun on this host ran it."
 
 
-class _Gone(Struct):
+class _LostRank(Struct):
     ranks: list[int]
     summary: str
-    line: Event | None = None  # that shows it
-    with_0: bool = False  # its status, as far as the launcher shows
-    absent: Confidence | None = None  # how surely its leaving is the cause, and not the result of another
+    line: Clue | None = None  # that shows it
+    exited_with_0: bool = False  # as far as the launcher shows
+    as_cause: Confidence | None = None  # how surely its leaving is the cause; with None the cause stays unknown
 
 
 def unexplained(signs: list[Clue], scene: Scene) -> Finding:
@@ -63,20 +63,20 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     else:
         summary = "The job was torn down, and the error that began it is not in this log."
     finding = scene.catalogue["unknown"].finding("possible", summary)
-    if gone and gone.absent:
-        finding = scene.catalogue["collective.absent_rank"].finding(gone.absent, summary)
+    if gone and gone.as_cause:
+        finding = scene.catalogue["collective.absent_rank"].finding(gone.as_cause, summary)
     if lacks:
         finding.details["lacks"] = lacks
     finding.evidence = one_of_each([*silent[:1], *signs]) + [frame for clue in cut_off[:1] for frame in frames_of(clue)]
     if not cut_off:
         finding.evidence[1:1] = _last_words([clue for clue in signs if not silent or clue.source == silent[0].source])
     if gone and gone.line:
-        finding.evidence.insert(1, Evidence(gone.line.source, gone.line.line, gone.line.text))
+        finding.evidence.insert(1, gone.line.evidence())
     finding.evidence = [line for line in finding.evidence if line.text.strip() != "Last error:"] or finding.evidence
     name_culprits(finding, silent, scene)
     if gone:
         finding.ranks = gone.ranks
-        finding.details |= {"left_with": 0} if gone.with_0 else {}
+        finding.details |= {"left_with": 0} if gone.exited_with_0 else {}
     elif complaints and not finding.ranks:
         finding.notes += about_lost_peers(scene.clues)
     elif code := next((clue.fields["code"] for clue in silent if exits.is_plain_status(clue)), None):
@@ -92,26 +92,26 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     return finding
 
 
-def _lost_rank(complaint: Clue, victims: set[int], scene: Scene) -> _Gone | None:
+def _lost_rank(complaint: Clue, victims: set[int], scene: Scene) -> _LostRank | None:
     """The peer that the victims lost, by the best sign that the log has."""
     size = scene.facts.get("world_size", 0)
     only_other = _only_rank_besides(victims, size)
-    if ended := departures.ended_well(scene.clues, complaint):
+    if ended := departures.left_unlisted(scene.clues, complaint):
         summary = f"The others lost {ranks_text(ended)}, which had left the program before they were done."
-        return _Gone(sorted(ended), summary, line=ended[min(ended)], with_0=True, absent="likely")
+        return _LostRank(sorted(ended), summary, line=ended[min(ended)], exited_with_0=True, as_cause="likely")
     if left := tasks.left_quietly(scene.clues, victims, size):
         summary = f"The others lost {ranks_text(left)}. srun reports no failure there, so it may have exited with 0."
-        return _Gone(left, summary, with_0=True)
+        return _LostRank(left, summary, exited_with_0=True)
     if _is_beyond_the_table(victims, scene):
         who = f"{ranks_text(only_other)}, which" if only_other else "a rank of this node that"
         summary = f"The others lost {who} torchrun does not list as failed. {_EXITED_EARLY}"
-        return _Gone(only_other, summary, with_0=True, absent="possible")
+        return _LostRank(only_other, summary, exited_with_0=True, as_cause="possible")
     if exiting := departures.just_exited(scene.clues, complaint):
         summary = f"The others lost a peer just after {ranks_text(exiting)} began to exit. No line here says why."
-        return _Gone(sorted(exiting), summary, line=exiting[min(exiting)])
+        return _LostRank(sorted(exiting), summary, line=exiting[min(exiting)])
     if only_other:
         summary = f"Only {ranks_text(only_other)} does not report a lost peer. No line here says why it left."
-        return _Gone(only_other, summary)
+        return _LostRank(only_other, summary)
     return None
 
 
@@ -130,7 +130,7 @@ def _only_rank_besides(victims: set[int], world_size: int) -> list[int]:
 def _is_beyond_the_table(victims: set[int], scene: Scene) -> bool:
     """The lost peer was on this host, and torchrun lists only ranks that lost it."""
     was_local = any("peer_was" in clue.fields for clue in scene.clues)
-    return was_local and departures.ranks_in_table(scene.clues) == victims
+    return was_local and {row.rank for row in departures.whole_table(scene.clues)} == victims
 
 
 def _names_no_peer(complaint: Clue) -> bool:

@@ -327,7 +327,7 @@ def _rates(name: str, gpus: list[Gpu]) -> str:
     """What a test that passed measured, on the slowest card."""
     least = " or more" * (len(gpus) > 1)
     if name == "gpu.matmul":
-        return f", at {min(gpu.exercise['matmul']['flops'] for gpu in gpus) / 1e12:,.1f} TFLOP/s{least}"
+        return f", at {flops_text(min(gpu.exercise['matmul']['flops'] for gpu in gpus))}{least}"
     if name == "gpu.copy":
         return f", at {rate_text(min(gpu.exercise['copy']['to_gpu_bytes_per_s'] for gpu in gpus))}{least} to the GPU"
     return ""

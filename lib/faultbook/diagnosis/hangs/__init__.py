@@ -10,12 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from faultbook.causes.catalogue import load_catalogue
-from faultbook.diagnosis.departures import ended_well
+from faultbook.diagnosis.departures import left_unlisted
 from faultbook.diagnosis.hangs import answers, from_dumps, from_logs, report
 from faultbook.diagnosis.hangs.activity import LastWork, activity, went_on
 from faultbook.diagnosis.hangs.from_logs import named, number, quote, rank_list, rank_of, timeout_of
 from faultbook.diagnosis.hangs.verdicts import LogContext, Standoff, differ, judge, mismatch, stuck_ranks
 from faultbook.diagnosis.pace import of_a_running_job
+from faultbook.inputs.clues import Clue
 from faultbook.records.diagnosis import WAITS, Event, Finding, JobFacts, Unread
 from faultbook.records.dumps import MOST_RANKS, Dump
 from faultbook.units import ranks_text
@@ -125,9 +126,9 @@ def _is_timeout(event: Event) -> bool:
     return stated and event.cause in WAITS and event.kind == "hang"
 
 
-def _context(events: Sequence[Event], printed: Sequence[Event], facts: JobFacts, world: int) -> LogContext:
+def _context(events: Sequence[Clue], printed: Sequence[Event], facts: JobFacts, world: int) -> LogContext:
     timeouts = list(filter(_is_timeout, events))
-    reports = timeouts or named(events, "counters")
+    reports = timeouts or [event for event in events if event.signature == "collective.counters"]
     exits = [event for event in events if event.kind == "launcher" and "exitcode" in event.fields]
     ended = [event for event in exits if event.fields["exitcode"] in ("-15", "-9")]
     alive = {event.rank for event in (*ended, *named(events, "dump_signal")) if event.rank is not None}
@@ -138,8 +139,8 @@ def _context(events: Sequence[Event], printed: Sequence[Event], facts: JobFacts,
         timed_out=bool(timeouts),
         alive=alive if exits else set(),
         killed={event.rank for event in ended if event.rank is not None and event.fields["exitcode"] == "-9"},
-        exited={rank: quote(line) for rank, line in ended_well(events, reports[0]).items()} if reports else {},
-        reduces=any("#0 all_reduce from" in line.text for line in printed),
+        exited={rank: line.evidence() for rank, line in left_unlisted(events, reports[0]).items()} if reports else {},
+        in_all_reduce=any("#0 all_reduce from" in line.text for line in printed),
         whole_log=bool(exits),
         other_failure=any(e.role == "cause" and e.kind != "hang" for e in events),
         on_gloo=bool(named(events, "gloo_timeout", "gloo_closure")),
@@ -178,7 +179,7 @@ def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> li
     if by_dumps and not (proved_by_log and (by_dumps.by_silence or by_dumps.verdict == "unclear")):
         findings.append(report.hang_finding(by_dumps, recorded, inputs))
         findings[0].evidence += report.evidence(by_log)[:2] if by_log else []
-        is_separate = by_dumps.verdict == "absent" and not answers.is_frozen(by_dumps, context)
+        is_separate = by_dumps.verdict == "absent" and not by_dumps.frozen
         if is_separate and (stuck := stuck_ranks(recorded, context)):  # a second fault
             findings.append(report.hang_finding(stuck, recorded, inputs))
     elif by_log:
@@ -192,7 +193,7 @@ def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> li
 
 
 def explain(
-    events: Sequence[Event],
+    events: Sequence[Clue],
     dumps: Sequence[Dump],
     facts: JobFacts,
     printed: Sequence[Event] = (),

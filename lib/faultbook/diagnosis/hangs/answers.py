@@ -6,7 +6,6 @@ from typing import Literal
 from faultbook.classes.collectives import settings
 from faultbook.diagnosis import user_code
 from faultbook.diagnosis.hangs.verdicts import (
-    NEED_EVERY_RANK,
     Judgement,
     LogContext,
     call_text,
@@ -14,10 +13,7 @@ from faultbook.diagnosis.hangs.verdicts import (
     place_text,
     subject,
 )
-from faultbook.records.diagnosis import (
-    CallStack,
-    Hang,
-)
+from faultbook.records.diagnosis import CallStack, Hang
 from faultbook.units import capitalised, duration_text, ranks_text, rate_text, size_text
 
 Helps = Literal["yes", "no", "unknown"]
@@ -38,7 +34,7 @@ def summary(judgement: Judgement, context: LogContext) -> str:
     match judgement.verdict:
         case "absent" if has_exited(judgement, context):
             return f"{entered} waited{waited} in {place} for {missing}, which had left the program."
-        case "absent" if is_frozen(judgement, context):
+        case "absent" if judgement.frozen:
             stuck, passed = ranks_text(standoff.entered), ranks_text(standoff.passed)
             return f"{subject(judgement.missing)} fell silent in {place}, which {passed} finished and {stuck} did not."
         case "absent" | "alone" if judgement.by_silence:
@@ -105,19 +101,12 @@ def has_exited(judgement: Judgement, context: LogContext) -> bool:
     return judgement.verdict == "absent" and not context.exited.keys().isdisjoint(judgement.ranks)
 
 
-def is_frozen(judgement: Judgement, context: LogContext) -> bool:
-    is_silent = judgement.by_silence and bool(judgement.ranks and judgement.standoff.passed)
-    call = judgement.standoff.call()
-    had_entered = call is not None and call.op in NEED_EVERY_RANK  # or no other rank could have finished it
-    return is_silent and had_entered and context.killed.issuperset(judgement.ranks)
-
-
 def doing(judgement: Judgement, context: LogContext, stacks: Sequence[CallStack]) -> str:
     """Empty if nothing here shows it. A traceback still may: see `user_code.add_to`."""
     standoff, activity = judgement.standoff, context.activity
     if has_exited(judgement, context):
         return "Nothing: it had ended, and no launcher says that it failed."
-    if is_frozen(judgement, context):
+    if judgement.frozen:
         return "Nothing: it froze within that call, and needed SIGKILL. It was stopped, or stuck in the kernel."
     odd = next((call for rank in judgement.ranks if (call := standoff.entered.get(rank))), None)
     if activity.moving:

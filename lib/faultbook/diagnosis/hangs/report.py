@@ -9,7 +9,7 @@ from msgspec import Struct
 from faultbook.causes.catalogue import load_catalogue
 from faultbook.classes.collectives import settings
 from faultbook.diagnosis import user_code
-from faultbook.diagnosis.hangs.answers import doing, has_exited, is_frozen, more_time, summary, who
+from faultbook.diagnosis.hangs.answers import doing, has_exited, more_time, summary, who
 from faultbook.diagnosis.hangs.verdicts import (
     Judgement,
     LogContext,
@@ -214,7 +214,7 @@ def _hang(judgement: Judgement, standoffs: Sequence[Standoff], inputs: HangInput
 
 def _lone_rank(judgement: Judgement, context: LogContext) -> str:
     """What sets the one rank at fault apart, where that chooses the first fix."""
-    if is_frozen(judgement, context):
+    if judgement.frozen:
         return "frozen"
     if len(judgement.ranks) != 1 or judgement.by_silence or context.activity.task:
         return ""
@@ -252,7 +252,7 @@ def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: Ha
         found.evidence[1:1] = list(inputs.context.exited.values())[:1]
     elif lone := _lone_rank(judgement, inputs.context):
         found.details["lone_rank"] = lone
-    if is_frozen(judgement, inputs.context):
+    if judgement.frozen:
         found.title, found.explanation, found.confirm = "A rank froze within a collective", _FROZEN, ""
         found.fixes, found.futile = [fix for fix in found.fixes if fix.when.get("lone_rank") == "frozen"], []
     if inputs.dumps:

@@ -13,8 +13,9 @@ from faultbook.units import ranks_text
 
 Basis = Literal["dumps", "log", "report"]  # a report is a message that itself compares the ranks
 
-_GROUPS_A_RANK = 3  # tensor, data and pipeline
-NEED_EVERY_RANK = ("all_reduce", "all_gather", "reduce_scatter")  # no rank finishes one before all have entered
+_MOST_GROUPS_OF_A_RANK = 3  # tensor, data and pipeline
+_FEWEST_WAITING = 3  # for the one rank that does not wait to stand out
+_NEED_EVERY_RANK = ("all_reduce", "all_gather", "reduce_scatter")  # no rank finishes one before all have entered
 
 
 class Standoff(Struct, kw_only=True, eq=False):
@@ -121,8 +122,8 @@ class LogContext(Struct, kw_only=True):
     timed_out: bool = False  # the log reports a timeout, so the dumps are no snapshot of a healthy job
     alive: set[int] = set()  # outlived the timeout in a whole log: told to dump, or ended by the launcher
     killed: set[int] = set()  # needed SIGKILL, as a frozen process does
-    exited: dict[int, Evidence] = {}  # ended with status 0 before the first timeout
-    reduces: bool = False  # a stack shows that the call is an all_reduce of the program's own
+    exited: dict[int, Evidence] = {}  # had left before the first timeout, and torchrun lists no failure of theirs
+    in_all_reduce: bool = False  # a printed stack ends in `all_reduce`, so that call is no barrier
     whole_log: bool = False  # it goes on to the launcher's report, so that a rank's silence is not a cut in the text
     other_failure: bool = False
     on_gloo: bool = False
@@ -137,6 +138,7 @@ class Judgement(Struct, kw_only=True):
     entered: Collection[int] = ()
     missing: Collection[int] = ()
     by_silence: bool = False
+    frozen: bool = False  # the silent ranks had entered the call, or no other rank could have finished it
 
 
 def where_held(standoffs: Sequence[Standoff]) -> dict[int, list[Standoff]]:
@@ -205,7 +207,7 @@ def _out_of_step(standoff: Standoff, context: LogContext) -> Judgement | None:
 
 def is_like_a_barrier(call: Call | None, context: LogContext) -> bool:
     """A log calls NCCL's barrier an all_reduce of one element."""
-    if call is None or context.reduces:
+    if call is None or context.in_all_reduce:
         return False
     return call.op == "barrier" or (call.op, call.elements()) == ("all_reduce", 1)
 
@@ -310,27 +312,21 @@ def _absent_by_silence(standoff: Standoff, ranks: set[int], confidence: Confiden
     )
 
 
-def _or_the_idle(judgement: Judgement, live: Sequence[Standoff], context: LogContext) -> Judgement:
-    """A log does not list a subgroup's members. But every rank but one may wait in some group.
-
-    More lone waiters than one rank has groups wait for another node.
-    """
+def _only_idle_rank(root: Standoff, live: Sequence[Standoff], context: LogContext) -> Judgement | None:
+    """A log does not list a subgroup's members. But if all ranks but one wait in some group, they wait for that one."""
     waiting = {rank for standoff in live for rank in standoff.entered}
-    idle, lone = context.alive - waiting, sum(len(standoff.entered) == 1 for standoff in live)
-    if (
-        judgement.verdict != "unclear"
-        or context.filtered
-        or len(idle) != 1
-        or not lone <= _GROUPS_A_RANK <= len(waiting)
-    ):
-        return judgement
-    return _absent_by_silence(judgement.standoff, idle, "possible")
+    idle = context.alive - waiting
+    if context.filtered or len(idle) != 1 or len(waiting) < _FEWEST_WAITING:
+        return None
+    if sum(len(standoff.entered) == 1 for standoff in live) > _MOST_GROUPS_OF_A_RANK:
+        return None  # one rank cannot be the missing partner in so many groups, so another node is
+    return _absent_by_silence(root, idle, "possible")
 
 
 def _all_took_part(standoff: Standoff) -> bool:
     """Whether a rank that finished vouches for those whose dump is lost. A broadcast's root does not."""
     call = standoff.call()
-    return standoff.basis == "dumps" and call is not None and call.op in NEED_EVERY_RANK
+    return standoff.basis == "dumps" and call is not None and call.op in _NEED_EVERY_RANK
 
 
 def finished_by_few(standoff: Standoff) -> bool:
@@ -362,14 +358,14 @@ def stuck_ranks(standoffs: Sequence[Standoff], context: LogContext) -> Judgement
     )
 
 
-def _frozen(standoff: Standoff, context: LogContext) -> Judgement | None:
+def _killed_in_silence(standoff: Standoff, context: LogContext) -> Judgement | None:
     """A rank that freezes within a call holds up its neighbour in the ring, though the others may finish."""
-    heard = standoff.entered.keys() | standoff.passed
-    if not (
-        standoff.passed and standoff.silent and standoff.silent <= context.killed and len(standoff.silent) < len(heard)
-    ):
+    silent, heard = standoff.silent, standoff.entered.keys() | standoff.passed
+    if not (standoff.passed and silent <= context.killed and 0 < len(silent) < len(heard)):
         return None
-    return _absent_by_silence(standoff, standoff.silent, "likely")
+    judgement, call = _absent_by_silence(standoff, silent, "likely"), standoff.call()
+    judgement.frozen = call is not None and call.op in _NEED_EVERY_RANK
+    return judgement
 
 
 def _deadlock(standoffs: Sequence[Standoff], held: dict[int, list[Standoff]]) -> Judgement:
@@ -414,13 +410,15 @@ def judge(standoffs: Sequence[Standoff], context: LogContext) -> Judgement | Non
         root = max(direct, key=lambda standoff: len(standoff.entered) - len(free[id(standoff)]))
         lesser = [standoff for standoff in direct if len(free[id(standoff)]) <= len(standoff.entered)]
         return _absence(root, free[id(root)].union(*(free[id(standoff)] for standoff in lesser)), held, context)
-    if frozen := next(filter(None, (_frozen(standoff, context) for standoff in live)), None):
-        return frozen
+    if killed := next(filter(None, (_killed_in_silence(standoff, context) for standoff in live)), None):
+        return killed
     if stuck := stuck_ranks(live, context):
         return stuck
     if ends := [standoff for standoff in live if not _elsewhere(standoff, held)]:
         root = max(ends, key=lambda standoff: (bool(standoff.passed or standoff.late), len(standoff.entered)))
-        return _or_the_idle(_nobody_missing(root, root.silent, context), live, context)
+        judgement = _nobody_missing(root, root.silent, context)
+        idle = _only_idle_rank(root, live, context) if judgement.verdict == "unclear" else None
+        return idle or judgement
     if unheard := [standoff for standoff in live if standoff.silent - held.keys()]:
         root = max(unheard, key=lambda standoff: len(standoff.entered))
         return _nobody_missing(root, root.silent - held.keys(), context)

@@ -92,8 +92,8 @@ def after_the_work(errors: Sequence[Clue], finishes: dict[str, Clue], attempt: A
         first = min(clue.raised.start or clue.number if clue.raised else clue.number for clue in own)
         explained = any(clue.raised and clue.fatal and clue.kind != "launcher" for clue in own)
         has_ended = all(clue.fields.get("between") == "commands" for clue in own)  # or the shell would still wait
-        is_soon = has_ended or first - finishes[source].last_line <= EXIT_LINES
         finish = finishes[source]
+        is_soon = has_ended or first - finish.last_line <= EXIT_LINES
         at_work = (
             _had_begun_more(finish, own, first, attempt)
             or aborted_before(finish, attempt)
@@ -105,7 +105,7 @@ def after_the_work(errors: Sequence[Clue], finishes: dict[str, Clue], attempt: A
 
 
 def aborted_before(finish: Clue, attempt: Attempt) -> set[int | None]:
-    """The ranks whose call had failed. NCCL's watchdog ends it some time before the rank, which runs on meanwhile."""
+    """The ranks whose collective failed before that line. The watchdog ends a rank only later, so it runs on."""
     own = [clue for clue in attempt.clues if clue.source == finish.source]
     if not any("aborted_by" in clue.fields and clue.number > finish.number for clue in own):
         return set()
