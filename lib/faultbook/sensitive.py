@@ -160,9 +160,9 @@ _SECRET_WORD = (
     r"(?:[_-]?id)?)"
 )
 # The secret word ends the name, so `tokenizer` and `max_tokens` stay; an upper-case variable may go on after it.
-_NAME = rf"(?:{_SECRET_WORD}|(?<=[A-Z]_)(?:KEY|PASS|PWD|PAT|AUTH|SAS|DSN))(?:_\d+|(?<=[A-Z])(?:_[A-Z0-9]+)+)?\Z"
+_NAME = rf"(?:{_SECRET_WORD}|(?<=[A-Z]_)(?:KEY|PASS|PWD|PAT|AUTH|SAS|DSN|PSK))(?:_\d+|(?<=[A-Z])(?:_[A-Z0-9]+)+)?\Z"
 _NAME_CUE = (
-    "(?:token|secret|password|passwd|passphrase|credentials?|key|keyid|string|pass|pwd|auth|_pat|_sas|_dsn)"
+    "(?:token|secret|password|passwd|passphrase|credentials?|key|keyid|string|pass|pwd|auth|_pat|_sas|_dsn|_psk)"
     "(?:[^a-z_]|_(?-i:[^a-z])|_id|_value|_data)"
 )
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"

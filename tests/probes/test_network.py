@@ -167,6 +167,7 @@ def test_nccl_reads_its_file_and_the_environment_wins(node, monkeypatch, tmp_pat
     monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
     monkeypatch.setenv("NCCL_DEBUG", "INFO")
     monkeypatch.setenv("NCCL_UPLOAD_TOKEN", "hunter2")
+    monkeypatch.setenv("TORCH_NCCL_ENCRYPTION_PSK", "hunter2")
     monkeypatch.setenv("ELSEWHERE", "hunter2")
     found = probe(node())
     assert found["nccl_interface"].measured["interface"] == "eth1"

@@ -71,6 +71,7 @@ SECRETS = [
     ("api_key=SecretStr('{}')", "abc123"),
     ("os.environ.setdefault('DB_PASSWORD', '{}')", "hunter2"),
     ("%env DB_PASSWORD {}", "hunter2"),
+    ("export TORCH_NCCL_ENCRYPTION_PSK={}", "hunter2"),
     ("aws configure set aws_secret_access_key {}", "abc/123"),
     ("- name: DB_PASSWORD\n  value: {}", "hunter2"),
     ("machine h login me password {}", "hunter2"),

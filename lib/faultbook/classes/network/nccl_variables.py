@@ -37,6 +37,8 @@ _REMOVED = {
     "NCCL_GIN_SIGNAL_POOL_SIZE": ((2, 29), ""),
     "NCCL_SHM_MEMCPY_MODE": ((2, 29), ""),
     "NCCL_SHM_USE_CUDA_MEMCPY": ((2, 29), ""),
+    "NCCL_MLOPART_RDMA_ENABLE": ((2, 31), ""),
+    "NCCL_NET_GDR_MLOPART": ((2, 31), ""),
 }
 _OLDEST_NCCL = (2, 14)  # torch 2.0's, assumed where no wheel tells the version, so that nothing is called dead wrongly
 # These are torch's own, and took the prefix TORCH_ in 2.2.
@@ -49,7 +51,7 @@ _OTHERS = re.compile(
 )
 _OPPOSITES = {"ENABLE": "DISABLE", "DISABLE": "ENABLE"}
 _NUMBER = re.compile(r"\s*[-+]?\d")
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
+_SECRET = re.compile(r"(?<!_P)KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|PSK")  # a PKEY only names a partition
 
 
 @cache
@@ -128,13 +130,13 @@ def _objection(name: str, value: str, nccl: Release, torch: Release) -> tuple[st
     if meant := _meant(name):
         return f"`{name}` looks like a misspelling of `{meant}`", _rename(name, meant)
     unknown = Fix(f"Remove `{name}`, unless a plug-in, your own code or a newer release reads it.")
-    return _inverted(name, value) or (f"`{name}` is no variable of NCCL 2.30 or torch 2.13", unknown)
+    return _inverted(name, value) or (f"`{name}` is no variable of NCCL 2.32 or torch 2.16", unknown)
 
 
 def _shown(name: str, value: str) -> str:
     """A value is kept only where the name is known to hold no secret."""
-    harmless = name in _known() | _RENAMED | _REMOVED.keys() or (_OTHERS.match(name) and not _SECRET.search(name))
-    return value if harmless else "(not kept)"
+    is_known = name in _known() | _RENAMED | _REMOVED.keys() or _OTHERS.match(name)
+    return value if is_known and not _SECRET.search(name) else "(not kept)"
 
 
 class NcclSettings(TypedDict):
