@@ -36,6 +36,8 @@ class Launches:
         apart = {at: abs(time - other) for at, other in self._failed_at.items() if time and at >= len(lines)}
         if apart and min(apart.values()) <= _ONE_FAILURE_S:
             return last - min(apart, key=apart.__getitem__)
+        if own[0].node and (reported_in := self._first_to_fail_after(own)) is not None:
+            return last - max(reported_in, len(lines))
         if _has_failed(self._each[last]) or not _has_failed(self._each[last - 1]):
             return 0
         if own[0].node and any(clue.launcher == "torchrun" for clue in self._each[last - 1]):
@@ -50,6 +52,11 @@ class Launches:
             return int(apart[last - 1] <= _AFTER_TIMEOUT_S)
         earlier = _causes(self._each[last - 1])
         return int(not earlier or _causes(own) <= earlier)
+
+    def _first_to_fail_after(self, worker: list[Clue]) -> int | None:
+        """A traceback has no time. But torchrun reports a worker's death after the last time in that one's file."""
+        alive_at = max((clue.not_before for clue in worker if clue.not_before), default=None)
+        return next((at for at, time in self._failed_at.items() if alive_at and time >= int(alive_at)), None)
 
 
 def _causes(clues: list[Clue]) -> set[str | None]:
