@@ -16,6 +16,7 @@ Those with a `script` are jobs on the cluster of slurm_cluster.sh, which needs S
 that of captured_jobs/lsf_cluster.sh.
 
 With --gpu the consoles are those of tests/data/gpu_consoles.toml, which need one idle GPU and a CUDA build of torch.
+Those that call `p2p` or `no_p2p` also need NEWER_NCCL, the path of a libnccl.so.2 of release 2.30 or later.
 """
 
 import argparse
@@ -242,6 +243,7 @@ def capture(
             "GLOO_SOCKET_IFNAME": "lo",
             "DS_ACCELERATOR": "cpu",
             "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),  # where some images keep the GPU's driver
+            "NEWER_NCCL": os.environ.get("NEWER_NCCL", ""),
         }
         with open(work / "output", "wb") as output:
             # The process namespace ends whatever a launcher leaves behind.
