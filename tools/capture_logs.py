@@ -7,10 +7,11 @@
 Each job runs in private namespaces (Linux, no root), on a host named node1 that has only loopback. This machine's paths
 are then replaced by neutral ones, and nothing else is edited. Put the versions that it prints in data/examples.toml.
 Most consoles need only what is in .venv, and GNU time. A few need Ray, Hydra, W&B, uvicorn, transformers, mmengine or
-conda, or torch 1.8 or 1.13, each in an environment inside that one:
+conda, or another torch, each in an environment inside that one:
 
     micromamba create -p /tmp/launchers/torch1.8 -c conda-forge python=3.8 'pytorch=1.8.*=cpu*'
     micromamba create -p /tmp/launchers/torch1.13 -c conda-forge python=3.10 'pytorch=1.13.*=cpu*'
+    micromamba create -p /tmp/launchers/torch2.16 -c conda-forge python=3.15  # then pip install torch==2.16.0 numpy
 
 Those with a `script` are jobs on the cluster of slurm_cluster.sh, which needs Slurm and root. Those with `lsf` run on
 that of captured_jobs/lsf_cluster.sh.
@@ -59,8 +60,8 @@ repeat() { count=$1; shift; for _ in $(seq $count); do echo "$@"; done; }
 buffered() { env -u PYTHONUNBUFFERED python -m train "$@"; }
 # An interactive shell is given each argument as a command, and prints its prompt and that command.
 typed() { printf '%s\n' "$@" | PS1='(train) user@node1:~/project$ ' bash --norc -i 2>&1; }
-# `older 1.8 -m ...` is the Python of the environment torch1.8, which lies inside this one.
-older() { version=$1; shift; "$(dirname "$(command -v python)")/../torch$version/bin/python" "$@"; }
+# `with_torch 1.8 -m ...` is the Python of the environment torch1.8, which lies inside this one.
+with_torch() { version=$1; shift; "$(dirname "$(command -v python)")/../torch$version/bin/python" "$@"; }
 # On a terminal, where nohup announces itself.
 detached() { script -qec "nohup $* >> nohup.out 2>&1" /dev/null; }
 # A rank's output as it is, as `srun --label` prefixes it, and as pdsh does.

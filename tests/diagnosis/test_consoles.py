@@ -255,3 +255,21 @@ def test_a_file_that_only_rank_0_does_not_miss_may_be_its_to_write(name, is_offe
 def test_a_traceback_below_a_warning_of_one_line_is_not_its_text():
     log = (FOLDER / "no_end_after_a_warning_that_holds_a_traceback.log").read_text()
     assert faultbook.triage(text=log.partition("  warnings.warn(")[0]).outcome == "failed"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "failed_as_a_worker_of_python_3_15_lacked_a_global.log",
+        "failed_as_python_3_15_pickled_a_lambda_for_a_worker.log",
+        "failed_as_a_worker_of_python_3_15_was_killed.log",
+    ],
+)
+def test_forking_a_loaders_workers_is_advised_only_where_python_no_longer_does(name):
+    def advises_fork(log):
+        fixes = faultbook.triage(text=log).findings[0].fixes
+        return any('multiprocessing_context="fork"' in fix.code for fix in fixes if not fix.elsewhere)
+
+    log = (FOLDER / name).read_text()
+    assert advises_fork(log)
+    assert not advises_fork(log.replace("python3.15", "python3.13"))

@@ -230,11 +230,11 @@ def _ended_together(before: list[Clue], own: list[Clue]) -> bool:
 
 
 def _is_one_report(before: list[Clue], own: list[Clue]) -> bool:
-    """torchrun stops the other workers, and only then says which one failed."""
+    """torchrun stops the other workers, and only then says which one failed. Two torchruns may say so at once."""
     last, first = next(reversed(before), None), next(iter(own), None)
-    if last is None or first is None or last.agent != first.agent:
+    if last is None or first is None or first.marks != "agent_failure":
         return False
-    return (last.marks, first.marks) == ("clean_up", "agent_failure")
+    return last.marks == ("clean_up" if last.agent == first.agent else "agent_failure")
 
 
 def _is_rest_of_job(before: list[Clue], own: list[Clue]) -> bool:
