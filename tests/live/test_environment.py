@@ -15,6 +15,7 @@ def test_the_recorder_is_turned_on_under_the_names_that_the_job_s_torch_reads():
     }
     old = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE": "/record/watch-trace_rank_"}
     assert recorder_settings({}, FOLDER, (2, 13)) == new
+    assert new.keys() - recorder_settings({}, FOLDER, (2, 16)).keys() == {"TORCH_NCCL_DUMP_ON_TIMEOUT"}
     assert recorder_settings({}, FOLDER, (2, 7)) == recorder_settings({}, FOLDER, None) == new | old
 
 

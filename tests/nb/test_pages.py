@@ -206,7 +206,8 @@ def test_notes_are_kept_and_an_export_replaces_only_on_request(screen, tmp_path)
 
 
 def test_an_exported_postmortem_opens_in_the_notebooks_with_its_own_figures(screen, tmp_path, monkeypatch):
-    (tmp_path / "there.json").write_text(cli("probe", "shm", "--json", prefix=with_shm("64m")).stdout)
+    measured = cli("probe", "shm", "--nccl-version", "2.18.1", "--json", prefix=with_shm("64m"))
+    (tmp_path / "there.json").write_text(measured.stdout)
     faultbook.postmortem(LOGS / "deepspeed_sigbus.log", "there.json", out="shared.json")
     monkeypatch.setenv("FAULTBOOK_LOGS", "shared.json")
     assert nb.Postmortem().report.limits["Shared memory"].startswith("64 MiB")

@@ -31,23 +31,32 @@ def _exit_warnings(clues: Sequence[Clue], complaint: Clue) -> dict[int, Clue]:
     }
 
 
-def left_unlisted(clues: Sequence[Clue], complaint: Clue) -> dict[int, Clue]:
+def left_unlisted(clues: Sequence[Clue], complaint: Clue, world_size: int) -> dict[int, Clue]:
     """The ranks that had left by then and that torchrun does not list as failed, each with a line that shows it."""
     if not (rows := whole_table(clues)):
         return {}
     listed, heard = {row.rank for row in rows}, {clue.rank for clue in clues}
     warned = {rank: line for rank, line in _exit_warnings(clues, complaint).items() if rank not in listed}
-    if not _stopped_pids(clues):  # a paste may have lost those lines, and then a gap proves nothing
+    is_recent = any(clue.signature in ("collective.unnumbered", "collective.aborting") for clue in clues)
+    if not (is_recent or _stopped_pids(clues)):  # a paste may have lost those lines, and then a gap proves nothing
         return warned
     # A node's ranks are numbered in a row, so one that is missing below a listed rank was on that node too.
+    on_node = _fewest_on_a_node(clues, rows, world_size) if is_recent else 0
     gaps = {
         rank: row
         for row in rows
-        if row.rank is not None and row.local_rank
-        for rank in range(max(row.rank - row.local_rank, 0), row.rank)
+        if row.rank is not None and row.local_rank is not None
+        for rank in range(max(row.rank - row.local_rank, 0), max(row.rank, row.rank - row.local_rank + on_node))
         if rank not in heard
     }
     return gaps | warned
+
+
+def _fewest_on_a_node(clues: Sequence[Clue], rows: Sequence[Clue], world_size: int) -> int:
+    """torchrun prints its banner only for several workers. A job that is too small for two such nodes has one."""
+    has_banner = any("once_a_node" in clue.fields for clue in clues)
+    fewest = max(2 if has_banner else 1, *((row.local_rank or 0) + 1 for row in rows))
+    return world_size if fewest <= world_size < 2 * fewest else fewest
 
 
 def just_exited(clues: Sequence[Clue], complaint: Clue) -> dict[int, Clue]:

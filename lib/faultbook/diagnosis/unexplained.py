@@ -15,6 +15,7 @@ from faultbook.records.diagnosis import Confidence, Evidence, Finding
 from faultbook.units import ranks_text
 
 _LAST_WORDS_LINES = 40  # a peer's traceback or a scheduler's report may stand between
+_AFTER_AN_ERROR = "aborted after a previous error"  # of any kind
 _EXITED_EARLY = "So it had exited with 0 before they were done, unless a second torchrun on this host ran it."
 
 
@@ -42,12 +43,13 @@ def unexplained(signs: list[Clue], scene: Scene) -> Finding:
     )
     if complaints and (first := [clue for clue in scene.first_exits(complaints[0].source) if clue in silent]):
         silent = ended = first
-    lost_a_peer = victims and not (silent or in_cuda or all(map(_names_no_peer, complaints)))
+    names_no_peer = all(_names_no_peer(clue) for clue in complaints if _AFTER_AN_ERROR not in clue.text)
+    lost_a_peer = victims and not (silent or in_cuda or names_no_peer)
     gone = _lost_rank(complaints[0], victims, scene) if lost_a_peer else None
     lacks = ""
     if in_cuda:
         silent, summary = in_cuda, "A CUDA call failed inside NCCL, and the log does not show why."
-    elif complaints and not silent and all(_names_no_peer(clue) for clue in complaints):
+    elif complaints and not silent and names_no_peer:
         summary = _of_nccl(complaints)
     elif gone:
         summary = gone.summary
@@ -96,7 +98,7 @@ def _lost_rank(complaint: Clue, victims: set[int], scene: Scene) -> _LostRank | 
     """The peer that the victims lost, by the best sign that the log has."""
     size = scene.facts.get("world_size", 0)
     only_other = _only_rank_besides(victims, size)
-    if ended := departures.left_unlisted(scene.clues, complaint):
+    if ended := departures.left_unlisted(scene.clues, complaint, size):
         summary = f"The others lost {ranks_text(ended)}, which had left the program before they were done."
         return _LostRank(sorted(ended), summary, line=ended[min(ended)], exited_with_0=True, as_cause="likely")
     if left := tasks.left_quietly(scene.clues, victims, size):

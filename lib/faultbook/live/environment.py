@@ -11,9 +11,10 @@ from faultbook.inputs.watch_record import DUMPS, QUESTIONS
 from faultbook.reports.redaction import redacted
 from faultbook.sensitive import is_secret
 
-# Each setting's name from torch 2.8, and its name before.
+# Each setting's name in a recent torch, and its name before.
 _SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _FILE = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+_ON_TIMEOUT = ("TORCH_FR_DUMP_ON_TIMEOUT", "TORCH_NCCL_DUMP_ON_TIMEOUT")
 _ENTRIES = "2000"
 
 
@@ -44,7 +45,8 @@ def recorder_settings(given: Mapping[str, str], folder: Path, torch: tuple[int, 
     """What to add to `given`. A setting that the user made, under either name, is left alone."""
     if any(given.get(name, "").strip() == "0" for name in _SIZE):
         return {}
-    settings = {} if "TORCH_NCCL_DUMP_ON_TIMEOUT" in given else {"TORCH_NCCL_DUMP_ON_TIMEOUT": "1"}
+    dumps_by_itself = torch and torch >= (2, 15)
+    settings = {} if dumps_by_itself or any(name in given for name in _ON_TIMEOUT) else {_ON_TIMEOUT[1]: "1"}
     for names, value in ((_SIZE, _ENTRIES), (_FILE, str(folder / DUMPS))):
         if not any(name in given for name in names):
             # A new torch prints a warning for an old name, so that is set only where it may be needed.

@@ -99,6 +99,7 @@ class Dump(Struct, kw_only=True):
     source: str = ""
     rank: int = 0  # from the file's name: a dump does not state it
     wrapped: bool = False
+    only_if_failed: bool = False  # its backend has a rank write one only when that rank's own call fails
     world_size: int = 0  # at least
     groups: dict[str, DumpedGroup] = {}
     lanes: dict[str, Lane] = {}

@@ -56,6 +56,10 @@ def barrier():
     dist.barrier()
 
 
+def monitored_barrier():
+    dist.monitored_barrier()
+
+
 def reduce(count=1024):
     values = ones(int(count))
     dist.all_reduce(values)
@@ -92,6 +96,11 @@ def make_groups():
     reduce_in(1)
 
 
+def make_pairs():
+    held.append(dist.new_subgroups(2, timeout=timedelta(seconds=25))[0])
+    reduce_in(0)
+
+
 def reduce_in(group):
     values = ones(1024)
     dist.all_reduce(values, group=held[int(group)])
@@ -120,7 +129,9 @@ def deny_numa():
     steps = [(load_call, 0, 0, 0), (at_least, 0, 2, 237), (above, 1, 0, 239), (give, 0, 0, refuse), (give, 0, 0, allow)]
     program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     set_seccomp, as_filter = 22, 2
-    assert ctypes.CDLL(None).prctl(set_seccomp, as_filter, struct.pack("HP", len(steps), ctypes.addressof(program))) == 0
+    assert (
+        ctypes.CDLL(None).prctl(set_seccomp, as_filter, struct.pack("HP", len(steps), ctypes.addressof(program))) == 0
+    )
 
 
 def local_device():

@@ -63,8 +63,13 @@ _DUMP = "export TORCH_NCCL_DUMP_ON_TIMEOUT=1 TORCH_NCCL_ENABLE_MONITORING=1"
 # The first version of each range, its name, and its settings. The rank is appended to the prefix.
 RECORDERS = (
     (
+        (2, 15),
+        "torch 2.15 and newer, where only a rank whose call fails writes a dump",
+        'mkdir -p dumps\nexport TORCH_FR_DUMP_TEMP_FILE="$PWD/dumps/rank_"',
+    ),
+    (
         (2, 8),
-        "torch 2.8 and newer",
+        "torch 2.8 to 2.14",
         'mkdir -p dumps\nexport TORCH_FR_BUFFER_SIZE=2000 TORCH_FR_DUMP_TEMP_FILE="$PWD/dumps/rank_"\n' + _DUMP,
     ),
     (
@@ -78,6 +83,11 @@ RECORDERS = (
         "torch 2.1 and older, which have no recorder but can name the lagging ranks in the log",
         "export NCCL_DESYNC_DEBUG=1 NCCL_ASYNC_ERROR_HANDLING=1",
     ),
+)
+TRACE_FIX = Fix(
+    "Run again under `watch`. It saves the calls and the line of every rank, even of one that waits in no call.",
+    "faultbook watch --trace -- torchrun ...",
+    id="watch",
 )
 GLOO_DUMP = """\
 try:
@@ -99,7 +109,7 @@ def recorder_fix(torch_version: object, on_gloo: bool) -> Fix:
         return Fix(text, "dist.monitored_barrier(timeout=timedelta(seconds=60), wait_all_ranks=True)")
     ranges = recorders(torch_version)
     # Newer versions still read the older names.
-    name, code = ranges[0] if len(ranges) == 1 else ("torch 2.2 and newer", ranges[1][1])
+    name, code = ranges[0] if len(ranges) == 1 else ("torch 2.2 and newer", ranges[-2][1])
     return Fix(f"Record the next run, so that it names the rank, and give `triage` what it writes. For {name}:", code)
 
 

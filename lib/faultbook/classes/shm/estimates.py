@@ -43,6 +43,9 @@ NCCL_OF_TORCH = {
     (2, 11): "2.28.9",
     (2, 12): "2.29.7",
     (2, 13): "2.29.7",
+    (2, 14): "2.30.7",
+    (2, 15): "2.30.7",
+    (2, 16): "2.32.3",
 }
 _LEAST_REQUEST = 8 * GIB  # the size in the catalogue's fixes, so that a page shows one size
 

@@ -114,7 +114,8 @@ def unread_of(dumps: Sequence[Dump], unread: Sequence[Unread] = ()) -> list[Unre
     damaged = {int(match[1]) for item in unread if (match := re.match(r"rank (\d+):", item.reason))}
     lost = sorted(set(range(from_dumps.world_size(dumps))) - {dump.rank for dump in dumps} - damaged)
     parts = [[rank] for rank in lost] if len(lost) <= _MOST_LOST else [lost]
-    return [Unread(ranks_text(ranks), "no dump was given") for ranks in parts]
+    why = ", and this torch writes one only where a call fails" if any(dump.only_if_failed for dump in dumps) else ""
+    return [Unread(ranks_text(ranks), f"no dump was given{why}") for ranks in parts]
 
 
 def _has_nccl_error(events: Sequence[Event]) -> bool:
@@ -126,7 +127,9 @@ def _is_timeout(event: Event) -> bool:
     return stated and event.cause in WAITS and event.kind == "hang"
 
 
-def _context(events: Sequence[Clue], printed: Sequence[Event], facts: JobFacts, world: int) -> LogContext:
+def _context(
+    events: Sequence[Clue], printed: Sequence[Event], dumps: Sequence[Dump], facts: JobFacts, world: int
+) -> LogContext:
     timeouts = list(filter(_is_timeout, events))
     reports = timeouts or [event for event in events if event.signature == "collective.counters"]
     exits = [event for event in events if event.kind == "launcher" and "exitcode" in event.fields]
@@ -134,16 +137,18 @@ def _context(events: Sequence[Clue], printed: Sequence[Event], facts: JobFacts, 
     alive = {event.rank for event in (*ended, *named(events, "dump_signal")) if event.rank is not None}
     if exits and facts.get("local_ranks") == world:  # before 2.10, torchrun's table omits the workers that it ended
         alive |= set(range(world)) - {event.rank for event in exits}
+    left = left_unlisted(events, reports[0], world) if reports else {}
     return LogContext(
         activity=activity(printed, timeouts[0], timeout_of(timeouts)) if timeouts else LastWork(),
         timed_out=bool(timeouts),
         alive=alive if exits else set(),
         killed={event.rank for event in ended if event.rank is not None and event.fields["exitcode"] == "-9"},
-        exited={rank: line.evidence() for rank, line in left_unlisted(events, reports[0]).items()} if reports else {},
+        exited={rank: line.evidence() for rank, line in left.items()},
         in_all_reduce=any("#0 all_reduce from" in line.text for line in printed),
         whole_log=bool(exits),
         other_failure=any(e.role == "cause" and e.kind != "hang" for e in events),
         on_gloo=bool(named(events, "gloo_timeout", "gloo_closure")),
+        idle_ranks_are_silent=bool(named(events, "unnumbered")) or any(dump.only_if_failed for dump in dumps),
         filtered=any("ranks_shown" in event.fields for event in events),
     )
 
@@ -173,6 +178,8 @@ def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> li
         by_log.confidence = "likely" if answers.has_exited(by_log, context) else "possible"
         only_an_error = by_log.verdict != "absent" and _has_nccl_error(events)
         by_log = None if context.other_failure or only_an_error else by_log
+    if by_dumps and by_dumps.verdict == "unclear" and not context.timed_out and _has_nccl_error(events):
+        by_dumps = None  # that error had them written
     findings = []
     # A log's counters can speak for a rank whose dump is lost.
     proved_by_log = by_log and by_log.ranks and not by_log.by_silence
@@ -212,8 +219,9 @@ def explain(
     mine = [event for event in events if event.kind == "hang"]
     stated_world = facts.get("world_size", 0)
     world = max(stated_world if stated_world < MOST_RANKS else 0, from_dumps.world_size(dumps))
-    seen = {rank for rank in ranks_seen if rank < MOST_RANKS}
-    inputs = report.HangInputs(_context(events, printed, facts, world), dumps, facts, printed, seen)
+    context = _context(events, printed, dumps, facts, world)
+    seen = {rank for rank in (*ranks_seen, *context.exited) if rank < MOST_RANKS}
+    inputs = report.HangInputs(context, dumps, facts, printed, seen)
     findings = _hangs(events, inputs, world)
     for cause in ("collective.mismatch", "collective.unused_parameters"):
         lines = [event for event in mine if event.cause == cause and event.role == "cause"]

@@ -36,8 +36,10 @@ def rank_of(event: Event) -> int | None:
     return None
 
 
-def timeout_of(events: Iterable[Event]) -> float | None:
-    return next((ms / 1000 for event in events if (ms := number(event, "timeout_ms"))), None)
+def timeout_of(events: Sequence[Event]) -> float | None:
+    """Where only the wait is given, that is up to a second longer."""
+    waits_s = (ms // 1000 for event in events if (ms := number(event, "waited_ms")))
+    return next((ms / 1000 for event in events if (ms := number(event, "timeout_ms"))), min(waits_s, default=None))
 
 
 def quote(event: Event) -> Evidence:
@@ -175,7 +177,7 @@ def _standoff(events: list[Event], orders: dict[int, int], world: int, seen: set
     for event in events:
         if (rank := rank_of(event)) is not None:
             by_rank[rank].append(event)
-    timeouts = named(events, "watchdog", "blocking_wait")
+    timeouts = named(events, "watchdog", "blocking_wait", "unnumbered")
     transfers = any((call := _call(event)) and call.op in _TRANSFERS for event in timeouts)
     standoff = _of_transfers(timeouts) if transfers else _of_collective(by_rank, timeouts, orders)
     if standoff:
@@ -195,9 +197,11 @@ def _of_known_ranks(events: Sequence[Event]) -> Sequence[Event]:
 
 
 def watchdog_standoffs(events: Sequence[Event], world: int, seen: set[int]) -> list[Standoff]:
-    events = _of_known_ranks(named(events, "watchdog", "blocking_wait", "counters", "dump_signal"))
+    # An exception follows an unnumbered timeout in the older watchdog's words, and names no group.
+    numbered = [] if named(events, "unnumbered") else ["watchdog", "blocking_wait"]
+    events = _of_known_ranks(named(events, *numbered, "unnumbered", "counters", "dump_signal"))
     orders = {id(event): order for order, event in enumerate(events)}
-    groups = _by_group(named(events, "watchdog", "blocking_wait"), named(events, "counters", "dump_signal"))
+    groups = _by_group(named(events, *numbered), named(events, "unnumbered", "counters", "dump_signal"))
     parts = [part for lines in groups.values() for part in _separated(lines)]
     return [standoff for part in parts if (standoff := _standoff(part, orders, world, seen))]
 

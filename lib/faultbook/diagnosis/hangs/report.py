@@ -216,7 +216,8 @@ def _lone_rank(judgement: Judgement, context: LogContext) -> str:
     """What sets the one rank at fault apart, where that chooses the first fix."""
     if judgement.frozen:
         return "frozen"
-    if len(judgement.ranks) != 1 or judgement.by_silence or context.activity.task:
+    is_a_guess = judgement.by_silence and not (context.idle_ranks_are_silent and judgement.verdict == "absent")
+    if len(judgement.ranks) != 1 or is_a_guess or context.activity.task:
         return ""
     if 0 not in judgement.ranks:
         return judgement.verdict
@@ -256,7 +257,7 @@ def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: Ha
         found.title, found.explanation, found.confirm = "A rank froze within a collective", _FROZEN, ""
         found.fixes, found.futile = [fix for fix in found.fixes if fix.when.get("lone_rank") == "frozen"], []
     if inputs.dumps:
-        found.fixes = [fix for fix in found.fixes if fix.id != "record-calls"]
+        found.fixes = [fix for fix in found.fixes if fix.id not in ("record-calls", "read-dumps")]
     if judgement.verdict == "deadlock" and hang.op in ("send", "recv"):
         found.details["odd_call"] = hang.op
     if inputs.context.activity.skipped:
@@ -272,6 +273,8 @@ def hang_finding(judgement: Judgement, standoffs: Sequence[Standoff], inputs: Ha
         found.fixes.insert(0, settings.timeout_fix(inputs.facts.get("framework"), hang.suggested_timeout_s))
         found.fixes = [fix for fix in found.fixes if fix.id != "longer-timeout"]
         found.futile = [fix for fix in found.futile if fix.id != "no-longer-timeout"]
+    elif inputs.context.idle_ranks_are_silent and (judgement.by_silence or judgement.verdict == "unclear"):
+        found.fixes.append(settings.TRACE_FIX)
     elif not inputs.dumps and (judgement.by_silence or judgement.verdict in ("unclear", "stuck")):
         ahead = next((at for at, fix in enumerate(found.fixes) if fix.id == "prepare-first"), 1)
         at = len(found.fixes) if judgement.by_silence else ahead

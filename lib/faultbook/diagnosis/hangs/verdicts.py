@@ -127,6 +127,7 @@ class LogContext(Struct, kw_only=True):
     whole_log: bool = False  # it goes on to the launcher's report, so that a rank's silence is not a cut in the text
     other_failure: bool = False
     on_gloo: bool = False
+    idle_ranks_are_silent: bool = False  # from torch 2.15, a rank that waits in no call prints and dumps nothing
     filtered: bool = False  # the launcher shows only some ranks' lines, so silence means nothing
 
 
@@ -417,7 +418,8 @@ def judge(standoffs: Sequence[Standoff], context: LogContext) -> Judgement | Non
     if ends := [standoff for standoff in live if not _elsewhere(standoff, held)]:
         root = max(ends, key=lambda standoff: (bool(standoff.passed or standoff.late), len(standoff.entered)))
         judgement = _nobody_missing(root, root.silent, context)
-        idle = _only_idle_rank(root, live, context) if judgement.verdict == "unclear" else None
+        is_open = judgement.verdict == "unclear" or (judgement.by_silence and not judgement.ranks)
+        idle = _only_idle_rank(root, live, context) if is_open else None
         return idle or judgement
     if unheard := [standoff for standoff in live if standoff.silent - held.keys()]:
         root = max(unheard, key=lambda standoff: len(standoff.entered))

@@ -107,6 +107,7 @@ class Aftermath:
         self._peer_is_gone = any(map(has_lost_a_peer, errors))
         self._something_died = any(is_final(clue) or clue.kind == "exit" for clue in errors)
         self._was_aborted = any(clue.kind == "launcher" and signal_of(clue) == "ABRT" for clue in errors)
+        self._is_aborting = any(clue.signature == "collective.aborting" for clue in attempt.clues)
         self._last_start = {clue.source: clue.last_line for clue in attempt.clues if clue.marks == "start"}
         self._serves_from = {clue.source: clue.number for clue in attempt.clues if "serves" in clue.fields}
         self._catchers = {(clue.rank, clue.pid) for clue in errors}
@@ -153,6 +154,8 @@ class Aftermath:
             return False
         if self._was_aborted and (clue.kind == "hang" or clue.cause == "app.crash"):
             return False  # the steps after it are another rank's, such as the one that it waited for
+        if self._is_aborting and is_complaint(clue):
+            return False  # the watchdog waits before it ends the rank, which meanwhile runs on and may exit with 0
         after = self._sequel(clue)
         if self._left_with(clue, after):
             return False

@@ -107,9 +107,9 @@ def after_the_work(errors: Sequence[Clue], finishes: dict[str, Clue], attempt: A
 def aborted_before(finish: Clue, attempt: Attempt) -> set[int | None]:
     """The ranks whose collective failed before that line. The watchdog ends a rank only later, so it runs on."""
     own = [clue for clue in attempt.clues if clue.source == finish.source]
-    if not any("aborted_by" in clue.fields and clue.number > finish.number for clue in own):
-        return set()
-    return {clue.rank for clue in own if clue.signature == "collective.counters" and clue.number < finish.number}
+    ended_later = any("aborted_by" in clue.fields and clue.number > finish.number for clue in own)
+    failures = ("collective.aborting", "collective.counters") if ended_later else ("collective.aborting",)
+    return {clue.rank for clue in own if clue.signature in failures and clue.number < finish.number}
 
 
 def _left_another_at_work(finish: Clue, errors: list[Clue], attempt: Attempt) -> bool:

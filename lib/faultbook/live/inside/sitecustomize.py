@@ -43,14 +43,18 @@ def _process_group() -> Any:
 
 
 def _dumper() -> Any:
-    """NCCL and Gloo have a recorder each. Of a job that uses both, NCCL's is taken."""
+    """Each backend has a recorder of its own. Of a job that uses several, NCCL's is taken."""
     c10d = sys.modules["torch"]._C._distributed_c10d
-    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
-        dump = getattr(c10d, name, None)
+    for dump in (
+        lambda *options: c10d._dump_nccl_trace(*options),
+        lambda *options: c10d._dump_fr_trace(*options, backend="nccl2"),
+        lambda *options: c10d._dump_fr_trace(*options, backend="nccl-lazy"),
+        lambda *options: c10d._dump_fr_trace(*options),
+    ):
         try:
-            if dump and b"last_enqueued" in dump(False, False, False):
+            if b"last_enqueued" in dump(False, False, False):
                 return dump
-        except TypeError:  # an old torch, which can only dump everything
+        except (AttributeError, TypeError):  # a torch without that recorder, or one that can only dump everything
             pass
     return None
 
