@@ -273,3 +273,8 @@ def test_forking_a_loaders_workers_is_advised_only_where_python_no_longer_does(n
     log = (FOLDER / name).read_text()
     assert advises_fork(log)
     assert not advises_fork(log.replace("python3.15", "python3.13"))
+
+
+def test_an_abort_at_exit_is_cured_by_destroying_the_group():
+    finding = faultbook.triage(FOLDER / "failed_at_exit_as_its_group_was_never_destroyed.log").findings[0]
+    assert "destroy_process_group" in finding.fixes[0].code
