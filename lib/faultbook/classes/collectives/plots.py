@@ -350,8 +350,9 @@ def settings(diagnosis: Diagnosis | None, torch_version: str | None) -> list[Blo
     ]
     blocks += [Table(["Created by", "Default", "Setting"], rows), Heading("Record the next hang")]
     version = facts.get("torch_version") or torch_version
-    ranges = recorders(version)
-    if len(ranges) == 1:
+    has_new_backend = diagnosis and any(event.signature == "collective.unnumbered" for event in diagnosis.events)
+    ranges = recorders("2.15" if has_new_backend else version)
+    if len(ranges) == 1 and not has_new_backend:
         blocks.append(Text(f"{'The log shows' if facts.get('torch_version') else 'This is for'} torch {version}."))
     for name, code in ranges:
         blocks += [Text(f"For {name}, on every node:"), Code(code)]
