@@ -116,6 +116,8 @@ class Aftermath:
         )
         # A traceback bears no time, but c10d logs the same error just before it.
         self._last_unreachable = {c.source: c.time for c in errors if c.time and c.cause == "rendezvous.unreachable"}
+        logged_at = [clue.raised.logged_at or 0 for clue in errors if clue.raised]
+        self._all_logged_by = max(logged_at) if logged_at and all(logged_at) and not reported else None
         self._catches: Counter[object] = Counter()
         self._spans: dict[object, tuple[float, float]] = defaultdict(lambda: (inf, 0))
         for clue in errors:
@@ -163,7 +165,7 @@ class Aftermath:
             return True  # Ray relays an actor's stderr ahead of its stdout, so this came after its last work
         if self._is_deadly(clue):  # then it was another process's, or only quoted
             return after.went_on and after.surely_finished and not clue.fatal
-        if self._is_met_again_and_again(clue, after):
+        if self._is_met_again_and_again(clue, after) or self._trained_after_waiting(clue, after):
             return True
         return self._outlived_uncaught(clue, after) if clue.fatal else self._outlived_caught(clue, after)
 
@@ -190,6 +192,10 @@ class Aftermath:
         if (after.went_on or at_last_step) and self._recurs_between_steps(clue):
             return True
         return _kind(clue) in self._logged_and_passed and bool(clue.raised and clue.raised.logged_at)
+
+    def _trained_after_waiting(self, clue: Clue, after: _Sequel) -> bool:
+        """Each rank logged its error, as around a monitored barrier, and by the clock the ranks then trained."""
+        return is_complaint(clue) and work_after((step for step in after.steps if step.value), self._all_logged_by)
 
     def _outlived_uncaught(self, clue: Clue, after: _Sequel) -> bool:
         """An exception that the script's own top level caught looks uncaught, and so does one in a helper process.
