@@ -23,7 +23,7 @@ def whole_table(clues: Sequence[Clue]) -> list[Clue]:
 
 def _exit_warnings(clues: Sequence[Clue], complaint: Clue) -> dict[int, Clue]:
     """By rank, torch's warning at exit, where that is the rank's last line and precedes the complaint."""
-    last = {clue.rank: clue for clue in clues if clue.source == complaint.source}
+    last = {clue.rank: clue for clue in sorted(clues, key=lambda clue: clue.number) if clue.source == complaint.source}
     return {
         rank: clue
         for rank, clue in last.items()

@@ -30,14 +30,16 @@ class Launches:
         """How many launches came after the last that another log shows."""
         last = len(self._each) - 1
         own = [clue for clue in clues if not lines or clue.number > lines[-1]]
-        if len(lines) >= last or not _has_failed(own):
+        if len(lines) >= last or not own:
+            return 0
+        if own[0].node and (reported_in := self._first_to_fail_after(own)) is not None:
+            return last - max(reported_in, len(lines))
+        if not _has_failed(own):
             return 0
         time = _failed_at(own)
         apart = {at: abs(time - other) for at, other in self._failed_at.items() if time and at >= len(lines)}
         if apart and min(apart.values()) <= _ONE_FAILURE_S:
             return last - min(apart, key=apart.__getitem__)
-        if own[0].node and (reported_in := self._first_to_fail_after(own)) is not None:
-            return last - max(reported_in, len(lines))
         if _has_failed(self._each[last]) or not _has_failed(self._each[last - 1]):
             return 0
         if own[0].node and any(clue.launcher == "torchrun" for clue in self._each[last - 1]):
@@ -55,7 +57,7 @@ class Launches:
 
     def _first_to_fail_after(self, worker: list[Clue]) -> int | None:
         """A traceback has no time. But torchrun reports a worker's death after the last time in that one's file."""
-        alive_at = max((clue.not_before for clue in worker if clue.not_before), default=None)
+        alive_at = max((clue.shared_time or clue.not_before or 0 for clue in worker), default=0)
         return next((at for at, time in self._failed_at.items() if alive_at and time >= int(alive_at)), None)
 
 

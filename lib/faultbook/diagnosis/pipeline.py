@@ -62,6 +62,10 @@ def triage(
     chronology.take_arrivals(kept)
     last = scenes[-1]
     last.has_status = any(record.returncode is not None for record in intake.records)
+    if intake.dumps:
+        from faultbook.diagnosis.leftover_dumps import set_aside
+
+        set_aside(intake, scenes)
     diagnosis = Diagnosis(findings=[], sources=intake.sources, unread=intake.unread, facts=last.facts)
     diagnosis.findings, earlier = _across_attempts(scenes, intake, hung)
     # A rank's own log may hold the error that ended an earlier launch, and show no launches.

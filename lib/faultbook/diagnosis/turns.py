@@ -35,7 +35,8 @@ _STAMP = re.compile(
 def in_turns(clues: dict[str, list[Clue]], courses: dict[str, Course]) -> list[list[str]]:
     """The logs, oldest launch first. `clues` are by log."""
     if any(own[0].node for own in clues.values()):  # torchrun's console tells of its --log-dir
-        return [list(courses)]
+        earlier = _unreported_runs(clues, courses)
+        return [*earlier, [source for source in courses if not any(source in logs for logs in earlier)]]
     series = [*_by_counter(courses)] or [*_by_stamp(clues, courses)] or [*_by_job(clues, courses)]
     # For each log, how many launches came after its own.
     ages = {source: age for own in series for age, logs in enumerate(reversed(own)) for source in logs}
@@ -45,6 +46,27 @@ def in_turns(clues: dict[str, list[Clue]], courses: dict[str, Course]) -> list[l
     if all(courses[source].blank for source in turns[0]) or _only_evaluates(turns[0], courses):
         return [list(courses)]
     return [turns[age] for age in sorted(turns, reverse=True)]
+
+
+def _unreported_runs(clues: dict[str, list[Clue]], courses: dict[str, Course]) -> list[list[str]]:
+    """The logs of each earlier run in a --log-dir whose end no console reports, oldest first.
+
+    A folder there is of one run on one node. So one that has a rank of a later folder is of an earlier run.
+    """
+    runs = defaultdict(list)
+    for own in clues.values():
+        runs[own[0].node] += own
+    reports = [clue.time for clue in runs.pop("", []) if clue.marks == "agent_failure" and clue.time]
+    logs = {run: [source for source in courses if source.startswith(run)] for run in runs}
+    ended = {run: time for run in runs if (time := last_time(runs[run], (courses[log] for log in logs[run])))}
+    ranks = {run: {clue.rank for clue in runs[run]} - {None} for run in ended}
+
+    def is_unreported(run: str) -> bool:
+        later = (time for other, time in ended.items() if time > ended[run] and ranks[other] & ranks[run])
+        next_end = min(later, default=None)
+        return next_end is not None and not any(int(ended[run]) <= time < int(next_end) for time in reports)
+
+    return [logs[run] for run in sorted(filter(is_unreported, ended), key=ended.__getitem__)]
 
 
 def _named_alike(sources: Iterable[str], varying: re.Pattern[str]) -> Iterator[list[tuple[re.Match[str], str]]]:

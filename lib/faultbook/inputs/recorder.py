@@ -11,10 +11,8 @@ import re
 import subprocess
 import sys
 import threading
-from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -107,24 +105,9 @@ def _decode_all(requests: list[DumpFile]) -> list[Dump | str]:
 
 def _worth(dump: Dump) -> tuple[float, bool]:
     """Of two dumps of one rank, the newer counts, and then the one with stacks. Calls after a timeout are no news."""
-    gave_up = _timed_out_at(dump)
+    gave_up = dump.timed_out_at()
     issues = [issue for lane in dump.lanes.values() for issue in lane.issues.values() if (issue.time or 0) < gave_up]
     return max((issue.time or 0 for issue in issues), default=0), any(issue.frames for issue in issues)
-
-
-def _timed_out_at(dump: Dump) -> float:
-    stuck = (lane.issues.get(lane.finished + 1) for lane in dump.lanes.values())
-    return min(
-        (issue.time + issue.timeout_s for issue in stuck if issue and issue.time and issue.timeout_s), default=inf
-    )
-
-
-def _of_earlier_jobs(dumps: Sequence[Dump]) -> list[Dump]:
-    """A rank that writes no dump leaves an earlier job's in its place."""
-    newest = max(dumps, key=_worth, default=Dump())
-    times = (time for lane in newest.lanes.values() for time in array("d", lane.issued_at) if time)
-    began = min(times, default=0)
-    return [dump for dump in dumps if dump.only_if_failed and _timed_out_at(dump) < began]
 
 
 def _ranks(names: Sequence[str], world: int) -> list[int | None]:
@@ -156,7 +139,4 @@ def read_dumps(files: Sequence[tuple[str, Path | bytes]]) -> tuple[list[Dump], l
     for dump in dumps:
         if _worth(dump)[0] < _worth(best[dump.rank])[0]:
             unread.append(Unread(dump.source, f"rank {dump.rank} has a newer dump, {best[dump.rank].source}"))
-    for dump in _of_earlier_jobs(list(best.values())):
-        unread.append(Unread(dump.source, f"rank {dump.rank}: its job had timed out before the other dumps' began"))
-        del best[dump.rank]
     return [best[rank] for rank in sorted(best)], unread

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from math import inf
 
 from msgspec import Struct
 
@@ -106,6 +107,11 @@ class Dump(Struct, kw_only=True):
     transfers: list[Transfer] = []
     posted: dict[str, int] = {}  # how many transfers the buffer holds, by `channel`
     evicted: list[tuple[int, int]] = []  # last issued and last finished, in groups with no entry left
+
+    def timed_out_at(self) -> float:
+        """When its first unfinished call did, or would have."""
+        stuck = filter(None, (lane.issues.get(lane.finished + 1) for lane in self.lanes.values()))
+        return min((issue.time + issue.timeout_s for issue in stuck if issue.time and issue.timeout_s), default=inf)
 
 
 def channel(group: str, op: str, source: int, target: int) -> str:

@@ -1,4 +1,4 @@
-"""What works while Python forks a loader's workers, as it did on Linux up to 3.13: `forked_loader.py CASE [CONTEXT]`."""
+"""What works while Python forks a loader's workers, as on Linux up to 3.13: `forked_loader.py CASE [CONTEXT]`."""
 
 import os
 import signal

@@ -43,6 +43,10 @@ def evaluate(seconds):
         time.sleep(1)
 
 
+def key_error():
+    return {}["labels"]
+
+
 def done():
     if RANK == 0:
         print("Training finished")

@@ -7,7 +7,7 @@ done > others.c
 cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o libcuda.so.1 stand_in.c others.c
 export LD_PRELOAD="$PWD/libcuda.so.1"
 
-# torchrun with so many ranks.
-ranks() { count=$1; shift; "$newer" -m torch.distributed.run --nproc-per-node="$count" on_nccl.py "$@"; }
+# torchrun with so many ranks, and with the options in OPTIONS.
+ranks() { count=$1; shift; "$newer" -m torch.distributed.run --nproc-per-node="$count" $OPTIONS on_nccl.py "$@"; }
 # The log and the dumps go to `logs`.
 recorded() { TORCH_FR_DUMP_TEMP_FILE=$PWD/logs/rank_ "$@" > logs/job.log 2>&1; }

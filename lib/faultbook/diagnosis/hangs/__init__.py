@@ -178,8 +178,9 @@ def _hangs(events: Sequence[Event], inputs: report.HangInputs, world: int) -> li
         by_log.confidence = "likely" if answers.has_exited(by_log, context) else "possible"
         only_an_error = by_log.verdict != "absent" and _has_nccl_error(events)
         by_log = None if context.other_failure or only_an_error else by_log
-    if by_dumps and by_dumps.verdict == "unclear" and not context.timed_out and _has_nccl_error(events):
-        by_dumps = None  # that error had them written
+    if by_dumps and not context.timed_out and _has_nccl_error(events):  # which had them written
+        came_between_calls = context.idle_ranks_are_silent and not by_dumps.by_silence and by_dumps.standoff.behind
+        by_dumps = None if by_dumps.verdict == "unclear" or came_between_calls else by_dumps
     findings = []
     # A log's counters can speak for a rank whose dump is lost.
     proved_by_log = by_log and by_log.ranks and not by_log.by_silence

@@ -84,7 +84,8 @@ def who(judgement: Judgement, context: LogContext) -> str:
         return f"Unknown. A rank that reports a timeout is usually one that waited.{rest}"
     if not judgement.ranks and judgement.verdict == "absent":
         absent, waiting = ranks_text(judgement.missing), ranks_text(judgement.entered)
-        return f"Undecided: either {absent} got held up, or {waiting} made a call too many."
+        fault = "left too soon" if has_exited(judgement, context) else "got held up"
+        return f"Undecided: either {absent} {fault}, or {waiting} made a call too many."
     if not judgement.ranks:
         sides = [ranks for _, ranks in standoff.sides()] if judgement.verdict == "mismatch" else []
         sides = sides or [list(standoff.entered), list(judgement.missing or standoff.passed)]
@@ -98,7 +99,7 @@ def who(judgement: Judgement, context: LogContext) -> str:
 
 
 def has_exited(judgement: Judgement, context: LogContext) -> bool:
-    return judgement.verdict == "absent" and not context.exited.keys().isdisjoint(judgement.ranks)
+    return judgement.verdict == "absent" and not context.exited.keys().isdisjoint(judgement.ranks or judgement.missing)
 
 
 def doing(judgement: Judgement, context: LogContext, stacks: Sequence[CallStack]) -> str:

@@ -257,7 +257,11 @@ def _suspects_by_silence(
     if activity.task and entered == {worker} and (context.whole_log or activity.task in ("saving", "uploading")):
         return "alone", entered, context.whole_log
     if gone := silent & context.exited.keys():
-        return ("absent", gone, True) if len(silent) <= len(entered) else ("alone", entered, True)
+        if context.idle_ranks_are_silent and entered == {0} and not root.whole:
+            return "absent", (), False  # it may have been alone among many
+        # The rest may be those of a node whose log is missing.
+        is_alone = len(gone | (silent & context.alive)) > len(entered)
+        return ("alone", entered, True) if is_alone else ("absent", gone, True)
     if outlived and (few or (root.routine and len(silent) == len(entered))):
         return "absent", silent, True
     if outlived and len(entered) == 1:
