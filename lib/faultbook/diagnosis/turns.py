@@ -53,7 +53,7 @@ def _unreported_runs(clues: dict[str, list[Clue]], courses: dict[str, Course]) -
 
     A folder there is of one run on one node. So one that has a rank of a later folder is of an earlier run.
     """
-    runs = defaultdict(list)
+    runs: dict[str, list[Clue]] = defaultdict(list)
     for own in clues.values():
         runs[own[0].node] += own
     reports = [clue.time for clue in runs.pop("", []) if clue.marks == "agent_failure" and clue.time]
