@@ -28,9 +28,9 @@ def test_unknown_counts_as_the_shared_memory_transport():
 
 @pytest.mark.parametrize(
     ("version", "mib"),
-    [((2, 19), 4), ((2, 21), 7), ((2, 23), 10), ((2, 25), 30), ((2, 29), 33), ((3, 0), 33), (None, 33)],
+    [((2, 19), 4), ((2, 21), 7), ((2, 23), 10), ((2, 25), 30), ((2, 29), 33), ((2, 32), 70), (None, 33)],
 )
-def test_the_proxy_pool_grows_with_the_version_and_is_the_largest_if_unknown(version, mib):
+def test_the_proxy_pool_grows_with_the_version(version, mib):
     assert round(need(ranks=1, version=version).least / MIB) == mib
 
 

@@ -46,7 +46,7 @@ OPTIONS = (
         "unknown",
         "The NCCL that the job loads, such as 2.21.5. If unknown, that of the torch installed here.",
         fact="nccl_version",
-        slider=("unknown", "2.14.3", "2.18.1", "2.19.3", "2.21.5", "2.26.2", "2.27.5", "2.29.7"),
+        slider=("unknown", "2.14.3", "2.18.1", "2.19.3", "2.21.5", "2.26.2", "2.27.5", "2.29.7", "2.32.3"),
     ),
     Option(
         "transport",
@@ -201,7 +201,7 @@ def _assumptions(machine: ShmMachine, values: Values, nccl: str, ranks: int) -> 
         notes.append("`batch_bytes` is a size such as 64M, and not a number of samples.")
     pool = f"{size_text(estimates.pool_bytes(version))} for each rank's proxy pool"
     if version is None:
-        notes.append(f"Assumed the largest need, {pool}: NCCL version unknown.")
+        notes.append(f"Assumed {pool}, which NCCL 2.32 doubles: NCCL version unknown.")
     else:
         whose = "" if nccl == values["nccl_version"] else " (that of the torch installed here)"
         late = version >= estimates.LATE_POOL_FROM and transport != "net"

@@ -21,7 +21,10 @@ _POOL_BYTES: dict[Version, int] = {
     (2, 25): 31_850_880,
     (2, 26): 33_030_528,
     (2, 28): 34_210_176,
+    (2, 31): 34_210_184,
+    (2, 32): 73_138_856,  # in 2.32.7, and 68_420_264 in 2.32.3
 }
+_ASSUMED: Version = (2, 28)  # if it is unknown. The pool of 2.32 would fail even one rank in 64 MiB, on a guess
 # From here on a rank makes its pool only when it first uses the network, unless NCCL_CUMEM_ENABLE or
 # NCCL_RUNTIME_CONNECT is 0.
 LATE_POOL_FROM: Version = (2, 22)
@@ -76,8 +79,7 @@ def parse_nccl_version(text: str) -> Version | None:
 
 
 def pool_bytes(version: Version | None) -> int:
-    """The largest where the version is unknown."""
-    return max((size for since, size in _POOL_BYTES.items() if version is None or since <= version), default=0)
+    return max((size for since, size in _POOL_BYTES.items() if since <= (version or _ASSUMED)), default=0)
 
 
 def shm_need(
