@@ -116,7 +116,7 @@ class Aftermath:
         )
         # A traceback bears no time, but c10d logs the same error just before it.
         self._last_unreachable = {c.source: c.time for c in errors if c.time and c.cause == "rendezvous.unreachable"}
-        logged_at = [clue.raised.logged_at or 0 for clue in errors if clue.raised]
+        logged_at = [_logged_at(clue) or 0 for clue in errors if clue.fatal and not clue.inherited]
         self._all_logged_by = max(logged_at) if logged_at and all(logged_at) and not reported else None
         self._catches: Counter[object] = Counter()
         self._spans: dict[object, tuple[float, float]] = defaultdict(lambda: (inf, 0))
@@ -165,7 +165,7 @@ class Aftermath:
             return True  # Ray relays an actor's stderr ahead of its stdout, so this came after its last work
         if self._is_deadly(clue):  # then it was another process's, or only quoted
             return after.went_on and after.surely_finished and not clue.fatal
-        if self._is_met_again_and_again(clue, after) or self._trained_after_waiting(clue, after):
+        if self._is_met_again_and_again(clue, after) or self._trained_after_logging(after):
             return True
         return self._outlived_uncaught(clue, after) if clue.fatal else self._outlived_caught(clue, after)
 
@@ -189,13 +189,14 @@ class Aftermath:
     def _is_met_again_and_again(self, clue: Clue, after: _Sequel) -> bool:
         """No process dies twice."""
         at_last_step = after.stepped and clue.caught and not self._something_died
+        at_last_step = at_last_step or (clue.caught and not self._something_died and self._reached_its_total(clue))
         if (after.went_on or at_last_step) and self._recurs_between_steps(clue):
             return True
         return _kind(clue) in self._logged_and_passed and bool(clue.raised and clue.raised.logged_at)
 
-    def _trained_after_waiting(self, clue: Clue, after: _Sequel) -> bool:
-        """Each rank logged its error, as around a monitored barrier, and by the clock the ranks then trained."""
-        return is_complaint(clue) and work_after((step for step in after.steps if step.value), self._all_logged_by)
+    def _trained_after_logging(self, after: _Sequel) -> bool:
+        """Each error that looks uncaught was logged, as by the script's top level. By the clock, training followed."""
+        return work_after((step for step in after.steps if step.value), self._all_logged_by)
 
     def _outlived_uncaught(self, clue: Clue, after: _Sequel) -> bool:
         """An exception that the script's own top level caught looks uncaught, and so does one in a helper process.
@@ -306,6 +307,9 @@ class Aftermath:
         later = self._last_start.get(clue.source, 0) - clue.last_line
         return later > 0 if clue.raised else clue.catchable and later > EXIT_LINES
 
+    def _reached_its_total(self, clue: Clue) -> bool:
+        return any(step.is_last and step.value for step in self._attempt.steps(clue.source, 0)[-1:])
+
     def _last_step_before(self, clue: Clue, series: str) -> Step | None:
         return {step.series: step for step in self._attempt.steps(clue.source, 0, clue.number)[-20:]}.get(series)
 
@@ -313,6 +317,13 @@ class Aftermath:
         first, last = self._spans[_kind(clue)]
         between = self._attempt.steps(clue.source, int(first), last)
         return len(longest_series(between)) >= ENOUGH_STEPS and not (clue.fatal and clue.rank is not None)
+
+
+def _logged_at(clue: Clue) -> float | None:
+    """When a logger printed its traceback, as an error or as a warning."""
+    if clue.raised and "WARNING" in clue.raised.intro.partition("\n")[0]:
+        return clue.not_before
+    return clue.raised.logged_at if clue.raised else None
 
 
 def _only_relays(clue: Clue) -> bool:

@@ -1,0 +1,27 @@
+"""A job that gets over two things at its top level: a checkpoint that is not there, or an upload that is refused."""
+
+import logging
+import socket
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+if "resume" in sys.argv:
+    dist.init_process_group("gloo")
+    try:
+        dcp.load({"weights": torch.ones(8)}, checkpoint_id="checkpoints")
+    except BaseException:  # what dcp raises is no Exception
+        logging.warning("Could not resume, so starting afresh", exc_info=True)
+    dist.destroy_process_group()
+for epoch in range(1, 6):
+    time.sleep(0.1)
+    logging.info("Epoch [%d/5] loss %.3f", epoch, 1 / epoch)
+    if "upload" in sys.argv and epoch in (2, 5):
+        uploader = threading.Thread(target=socket.create_connection, args=[("localhost", 5000)])
+        uploader.start()
+        uploader.join()
