@@ -278,3 +278,18 @@ def test_forking_a_loaders_workers_is_advised_only_where_python_no_longer_does(n
 def test_an_abort_at_exit_is_cured_by_destroying_the_group():
     finding = faultbook.triage(FOLDER / "failed_at_exit_as_its_group_was_never_destroyed.log").findings[0]
     assert "destroy_process_group" in finding.fixes[0].code
+
+
+def test_a_warning_just_before_a_workers_death_did_not_log_it():
+    steps = "".join(f"2027-01-02 10:00:0{step},000 INFO step {step} loss 0.5\n" for step in range(2, 8))
+    death = 'Traceback (most recent call last):\n  File "/src/work.py", line 9, in <module>\n    work()\nKeyError: 1\n'
+    log = f"2027-01-02 10:00:01,000 WARNING The shard is small\n{death}{steps}"
+    assert faultbook.triage(text=log).outcome == "failed"
+
+
+def test_a_full_disk_in_a_thread_after_the_last_epoch_is_a_failure():
+    log = (FOLDER / "no_end_as_a_thread_failed_again_after_the_last_epoch.log").read_text()
+    full = log.replace(
+        "ConnectionRefusedError: [Errno 111] Connection refused", "OSError: [Errno 28] No space left on device"
+    )
+    assert faultbook.triage(text=full).findings[0].cause == "storage.full"

@@ -58,7 +58,8 @@ class Launches:
     def _first_to_fail_after(self, worker: list[Clue]) -> int | None:
         """A traceback has no time. But torchrun reports a worker's death after the last time in that one's file."""
         alive_at = max((clue.shared_time or clue.not_before or 0 for clue in worker), default=0)
-        return next((at for at, time in self._failed_at.items() if alive_at and time >= int(alive_at)), None)
+        # Hours later may be the same moment in another time zone.
+        return next((at for at, time in self._failed_at.items() if 0 <= time - int(alive_at) <= _AFTER_TIMEOUT_S), None)
 
 
 def _causes(clues: list[Clue]) -> set[str | None]:

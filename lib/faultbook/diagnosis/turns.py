@@ -62,11 +62,17 @@ def _unreported_runs(clues: dict[str, list[Clue]], courses: dict[str, Course]) -
     ranks = {run: {clue.rank for clue in runs[run]} - {None} for run in ended}
 
     def is_unreported(run: str) -> bool:
-        later = (time for other, time in ended.items() if time > ended[run] and ranks[other] & ranks[run])
-        next_end = min(later, default=None)
+        repeats = (other for other in ended if ranks[other] & ranks[run] and not _are_stages(runs[run], runs[other]))
+        next_end = min((ended[other] for other in repeats if ended[other] > ended[run]), default=None)
         return next_end is not None and not any(int(ended[run]) <= time < int(next_end) for time in reports)
 
     return [logs[run] for run in sorted(filter(is_unreported, ended), key=ended.__getitem__)]
+
+
+def _are_stages(first: list[Clue], second: list[Clue]) -> bool:
+    """They failed in different scripts, as training and its evaluation do."""
+    one, other = scripts(first), scripts(second)
+    return bool(one and other and one.isdisjoint(other))
 
 
 def _named_alike(sources: Iterable[str], varying: re.Pattern[str]) -> Iterator[list[tuple[re.Match[str], str]]]:
@@ -121,8 +127,7 @@ class _Job(Struct):
     def follows(self, earlier: "_Job") -> bool:
         """It began after the other had ended, and is not that one's next stage."""
         ended, opened = last_time(earlier.clues, earlier.courses), [each.opened for each in self.courses if each.opened]
-        one, other = scripts(earlier.clues), scripts(self.clues)
-        if not (ended and opened) or (one and other and one.isdisjoint(other)):
+        if not (ended and opened) or _are_stages(earlier.clues, self.clues):
             return False
         return all(in_year(time, ended) > ended for time in opened)
 

@@ -1,6 +1,8 @@
-"""A job that gets over two things at its top level: a checkpoint that is not there, or an upload that is refused."""
+"""A job that gets over a checkpoint that is not there, an upload that is refused or a folder that is gone."""
 
+import atexit
 import logging
+import shutil
 import socket
 import sys
 import threading
@@ -11,6 +13,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+if "tidy" in sys.argv:
+    atexit.register(shutil.rmtree, "scratch")
 if "resume" in sys.argv:
     dist.init_process_group("gloo")
     try:

@@ -116,7 +116,8 @@ class Aftermath:
         )
         # A traceback bears no time, but c10d logs the same error just before it.
         self._last_unreachable = {c.source: c.time for c in errors if c.time and c.cause == "rendezvous.unreachable"}
-        logged_at = [_logged_at(clue) or 0 for clue in errors if clue.fatal and not clue.inherited]
+        deaths = (clue for clue in errors if clue.fatal and not clue.inherited)
+        logged_at = [(is_complaint(clue) and _logged_at(clue)) or 0 for clue in deaths]
         self._all_logged_by = max(logged_at) if logged_at and all(logged_at) and not reported else None
         self._catches: Counter[object] = Counter()
         self._spans: dict[object, tuple[float, float]] = defaultdict(lambda: (inf, 0))
@@ -189,13 +190,12 @@ class Aftermath:
     def _is_met_again_and_again(self, clue: Clue, after: _Sequel) -> bool:
         """No process dies twice."""
         at_last_step = after.stepped and clue.caught and not self._something_died
-        at_last_step = at_last_step or (clue.caught and not self._something_died and self._reached_its_total(clue))
-        if (after.went_on or at_last_step) and self._recurs_between_steps(clue):
+        if (after.went_on or at_last_step or self._is_aside_at_the_end(clue)) and self._recurs_between_steps(clue):
             return True
         return _kind(clue) in self._logged_and_passed and bool(clue.raised and clue.raised.logged_at)
 
     def _trained_after_logging(self, after: _Sequel) -> bool:
-        """Each error that looks uncaught was logged, as by the script's top level. By the clock, training followed."""
+        """All that looks uncaught is a failed collective that the top level logged. By the clock, training followed."""
         return work_after((step for step in after.steps if step.value), self._all_logged_by)
 
     def _outlived_uncaught(self, clue: Clue, after: _Sequel) -> bool:
@@ -307,7 +307,11 @@ class Aftermath:
         later = self._last_start.get(clue.source, 0) - clue.last_line
         return later > 0 if clue.raised else clue.catchable and later > EXIT_LINES
 
-    def _reached_its_total(self, clue: Clue) -> bool:
+    def _is_aside_at_the_end(self, clue: Clue) -> bool:
+        """An ordinary error was caught once the steps had reached their total, and not in saving their result."""
+        is_aside = clue.caught and clue.cause in ORDINARY and not (clue.raised and clue.raised.stage == "saving")
+        if self._something_died or not is_aside:
+            return False
         return any(step.is_last and step.value for step in self._attempt.steps(clue.source, 0)[-1:])
 
     def _last_step_before(self, clue: Clue, series: str) -> Step | None:

@@ -14,8 +14,9 @@ def is_error(clue: Clue) -> bool:
 
 
 def is_noise(clue: Clue) -> bool:
-    """An ordinary exception that Python printed and ignored, as in a `__del__`."""
-    return bool(clue.raised and clue.raised.ignored and clue.cause in (None, *ORDINARY))
+    """An exception that Python printed and ignored, as in a `__del__`: an ordinary one, or a clean-up done twice."""
+    is_harmless = clue.cause in (None, *ORDINARY) or clue.signature == "storage.removed_twice"
+    return bool(clue.raised and clue.raised.ignored and is_harmless)
 
 
 def is_final(clue: Clue) -> bool:
