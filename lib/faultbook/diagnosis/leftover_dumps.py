@@ -25,7 +25,7 @@ def _leftovers(dumps: list[Dump], scenes: Sequence[Scene]) -> list[Dump]:
     """A rank says in the log that it writes one."""
     last = scenes[-1]
     *wrote_earlier, wrote = ({c.rank for c in scene.clues if c.signature == "collective.dumping"} for scene in scenes)
-    if not wrote and (any(wrote_earlier) or (last.fates.finish and not last.fates.standing)):
+    if any(wrote_earlier) and not wrote:
         return dumps
     shows_who_wrote = wrote and None not in wrote and not any("ranks_shown" in clue.fields for clue in last.clues)
     wrote |= {clue.rank for clue in last.clues if clue.kind == "hang"}  # a paste may end before it says so
