@@ -11,13 +11,12 @@ conda, or another torch, each in an environment inside that one:
 
     micromamba create -p /tmp/launchers/torch1.8 -c conda-forge python=3.8 'pytorch=1.8.*=cpu*'
     micromamba create -p /tmp/launchers/torch1.13 -c conda-forge python=3.10 'pytorch=1.13.*=cpu*'
-    micromamba create -p /tmp/launchers/torch2.16 -c conda-forge python=3.15  # then pip install torch==2.16.0 numpy
+    micromamba create -p /tmp/launchers/torch2.16 -c conda-forge python=3.15  # then pip install torch==2.16.0 numpy tqdm
 
 Those with a `script` are jobs on the cluster of slurm_cluster.sh, which needs Slurm and root. Those with `lsf` run on
 that of captured_jobs/lsf_cluster.sh.
 
 With --gpu the consoles are those of tests/data/gpu_consoles.toml, which need one idle GPU and a CUDA build of torch.
-Those that call `p2p` or `no_p2p` also need NEWER_NCCL, the path of a libnccl.so.2 of release 2.30 or later.
 """
 
 import argparse
@@ -244,7 +243,6 @@ def capture(
             "GLOO_SOCKET_IFNAME": "lo",
             "DS_ACCELERATOR": "cpu",
             "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),  # where some images keep the GPU's driver
-            "NEWER_NCCL": os.environ.get("NEWER_NCCL", ""),
         }
         with open(work / "output", "wb") as output:
             # The process namespace ends whatever a launcher leaves behind.

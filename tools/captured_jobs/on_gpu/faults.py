@@ -1,11 +1,8 @@
 """What goes wrong on a GPU. Every error is CUDA's, NCCL's or torch's own."""
 
-import ctypes
-import errno
 import multiprocessing
 import os
 import signal
-import struct
 import sys
 import time
 from datetime import timedelta
@@ -56,10 +53,6 @@ def barrier():
     dist.barrier()
 
 
-def monitored_barrier():
-    dist.monitored_barrier()
-
-
 def reduce(count=1024):
     values = ones(int(count))
     dist.all_reduce(values)
@@ -96,11 +89,6 @@ def make_groups():
     reduce_in(1)
 
 
-def make_pairs():
-    held.append(dist.new_subgroups(2, timeout=timedelta(seconds=25))[0])
-    reduce_in(0)
-
-
 def reduce_in(group):
     values = ones(1024)
     dist.all_reduce(values, group=held[int(group)])
@@ -114,24 +102,6 @@ def dump():
 
 def one_host():
     os.environ["NCCL_HOSTID"] = "host0"
-
-
-def exchange():
-    values = ones(1024 * dist.get_world_size())
-    dist.all_to_all_single(values, values.clone())
-    return values.sum().item()
-
-
-def deny_numa():
-    """Refuse mbind, set_mempolicy and get_mempolicy (237 to 239 on x86-64), as Docker does without SYS_NICE."""
-    load_call, at_least, above, give = 0x20, 0x35, 0x25, 0x06
-    refuse, allow = 0x50000 | errno.EPERM, 0x7FFF0000
-    steps = [(load_call, 0, 0, 0), (at_least, 0, 2, 237), (above, 1, 0, 239), (give, 0, 0, refuse), (give, 0, 0, allow)]
-    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    set_seccomp, as_filter = 22, 2
-    assert (
-        ctypes.CDLL(None).prctl(set_seccomp, as_filter, struct.pack("HP", len(steps), ctypes.addressof(program))) == 0
-    )
 
 
 def local_device():

@@ -5,9 +5,6 @@ export TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=2000
 ulimit -c 0
 shm() { mount -t tmpfs -o size="$1" tmpfs /dev/shm; }
 shm 4G
-# NCCL 2.30 and later lets the ranks of one host share a GPU. They then use its P2P transport, or without that its SHM.
-p2p() { export LD_PRELOAD=$NEWER_NCCL NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_HOSTID=host0; }
-no_p2p() { p2p; export NCCL_P2P_DISABLE=1; }
 once() { until grep -qs -- "$1" output logs/job.log; do sleep 0.2; done; }
 # The log ends after so many seconds, as that of a job that still hangs does.
 cut_off() { seconds=$1; shift; "$@" & sleep "$seconds"; }
@@ -24,15 +21,6 @@ nodes() {
 # Two ranks that no launcher watches.
 tasks() {
   for rank in 0 1; do RANK=$rank WORLD_SIZE=2 MASTER_ADDR=node1 MASTER_PORT=29500 python train.py "$@" & done
-  wait
-}
-# Those two, each with process ids of its own, as in a container. The first argument is run there before it.
-containers() {
-  setup=$1; shift
-  for rank in 0 1; do
-    RANK=$rank WORLD_SIZE=2 MASTER_ADDR=node1 MASTER_PORT=29500 unshare -pf --mount-proc \
-      sh -c "$setup"'; python train.py "$@"; exit' - "$@" &
-  done
   wait
 }
 # The log and the dumps go to `logs`.
