@@ -11,7 +11,8 @@ conda, or another torch, each in an environment inside that one:
 
     micromamba create -p /tmp/launchers/torch1.8 -c conda-forge python=3.8 'pytorch=1.8.*=cpu*'
     micromamba create -p /tmp/launchers/torch1.13 -c conda-forge python=3.10 'pytorch=1.13.*=cpu*'
-    micromamba create -p /tmp/launchers/torch2.16 -c conda-forge python=3.15  # then pip install torch==2.16.0 numpy tqdm
+    micromamba create -p /tmp/launchers/torch2.16 -c conda-forge python=3.15
+    /tmp/launchers/torch2.16/bin/pip install torch==2.16.0 numpy tqdm
 
 Those with a `script` are jobs on the cluster of slurm_cluster.sh, which needs Slurm and root. Those with `lsf` run on
 that of captured_jobs/lsf_cluster.sh.

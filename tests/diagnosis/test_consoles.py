@@ -293,3 +293,13 @@ def test_a_full_disk_in_a_thread_after_the_last_epoch_is_a_failure():
         "ConnectionRefusedError: [Errno 111] Connection refused", "OSError: [Errno 28] No space left on device"
     )
     assert faultbook.triage(text=full).findings[0].cause == "storage.full"
+
+
+@pytest.mark.parametrize(("second", "leading"), [("train.py", "FileNotFoundError"), ("evaluate.py", "KeyError")])
+def test_a_later_run_in_a_log_dir_leads_only_if_it_is_of_the_same_script(tmp_path, second, leading):
+    for minute, script, error in ((1, "train.py", "KeyError: 1"), (5, second, "FileNotFoundError: final.pt")):
+        log = tmp_path / f"none_{minute}/attempt_0/0/stderr.log"
+        log.parent.mkdir(parents=True)
+        death = ["Traceback (most recent call last):", f'  File "/src/{script}", line 9, in <module>', error]
+        log.write_text(f"2027-01-02 10:0{minute}:00,000 INFO Ready\n" + "".join(f"[rank0]: {line}\n" for line in death))
+    assert faultbook.triage(tmp_path).findings[0].summary.startswith(leading)
